@@ -1,0 +1,56 @@
+"""Scoped defaults and a fast full-Jacobian verdict for PyTorch's gradient checks."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from gradconf.config.errors import ConfigError as ConfigError
+    from gradconf.config.fields import Settings as Settings
+    from gradconf.config.scope import disable as disable
+    from gradconf.config.scope import enable as enable
+    from gradconf.config.scope import settings as settings
+    from gradconf.config.stack import current as current
+    from gradconf.numerics.failure import CheckFailed as CheckFailed
+    from gradconf.numerics.failure import GradcheckError as GradcheckError
+    from gradconf.policy.approvals import PolicyError as PolicyError
+    from gradconf.policy.conditions import when as when
+    from gradconf.policy.expectations import broken as broken
+    from gradconf.policy.expectations import crashes as crashes
+    from gradconf.policy.tiers import slow as slow
+    from gradconf.shims import gradcheck as gradcheck
+    from gradconf.shims import gradgradcheck as gradgradcheck
+    from gradconf.testing.mixin import GradTestCase as GradTestCase
+    from gradconf.testing.mixin import GradTestMixin as GradTestMixin
+    from gradconf.testing.samples import check_samples as check_samples
+else:
+    # Names load on first use, so that scopes, the plugin and the commands never pay for torch.
+    _MODULES = {
+        "CheckFailed": "numerics.failure",
+        "ConfigError": "config.errors",
+        "GradTestCase": "testing.mixin",
+        "GradTestMixin": "testing.mixin",
+        "GradcheckError": "numerics.failure",
+        "PolicyError": "policy.approvals",
+        "Settings": "config.fields",
+        "broken": "policy.expectations",
+        "check_samples": "testing.samples",
+        "crashes": "policy.expectations",
+        "current": "config.stack",
+        "disable": "config.scope",
+        "enable": "config.scope",
+        "gradcheck": "shims",
+        "gradgradcheck": "shims",
+        "settings": "config.scope",
+        "slow": "policy.tiers",
+        "when": "policy.conditions",
+    }
+    __all__ = list(_MODULES)
+
+    def __getattr__(name: str) -> object:
+        if name not in _MODULES:
+            raise AttributeError(f"module 'gradconf' has no attribute {name!r}")
+        value = globals()[name] = getattr(import_module(f"gradconf.{_MODULES[name]}"), name)
+        return value
+
+    def __dir__() -> list[str]:
+        return __all__

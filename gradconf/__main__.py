@@ -1,0 +1,3 @@
+from gradconf.cli.main import main
+
+raise SystemExit(main())

@@ -1,0 +1,1 @@
+"""The `gradconf` command. Imports no torch."""

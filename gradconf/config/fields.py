@@ -1,0 +1,178 @@
+"""Every setting, declared once, and how layers of changes resolve to one `Settings`."""
+
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field, fields
+from math import inf
+from numbers import Integral, Real
+from typing import Any, NamedTuple
+
+from gradconf.config.errors import ConfigError, unknown_name
+
+_WORDS = dict.fromkeys(("1", "true", "yes", "on"), True)
+_WORDS |= dict.fromkeys(("0", "false", "no", "off"), False)
+
+
+class Kind(NamedTuple):
+    """The values that a setting takes, and how to read one from a variable."""
+
+    expected: str
+    accepts: Callable[[Any], bool]
+    convert: Callable[[Any], Any]
+    parse: Callable[[str], Any]
+
+
+def _is_number(value: object, kind: type = Real) -> bool:
+    return isinstance(value, kind) and not isinstance(value, bool)
+
+
+FLAG = Kind(
+    "true or false (in a variable also 1/0, yes/no, on/off)",
+    lambda value: isinstance(value, bool),
+    bool,
+    lambda text: _WORDS.get(text.lower(), text),
+)
+TOLERANCE = Kind("a number, zero or more", lambda v: _is_number(v) and v >= 0, float, float)
+STEP = Kind("a finite number above zero", lambda v: _is_number(v) and 0 < v < inf, float, float)
+COUNT = Kind("a whole number, zero or more", lambda v: _is_number(v, Integral) and v >= 0, int, int)
+
+
+def _setting(kind: Kind, default: object) -> Any:
+    return field(default=default, metadata={"kind": kind, "strict": default})
+
+
+def _check(*, default: bool = False, strict: bool = False, needs: str | None = None) -> Any:
+    return field(default=default, metadata={"kind": FLAG, "strict": strict, "needs": needs})
+
+
+class Layer(NamedTuple):
+    """Validated changes from one source."""
+
+    values: Mapping[str, Any]
+    source: str
+
+
+@dataclass(frozen=True)
+class Settings:
+    """The values in force. Checks run in the order of their declarations."""
+
+    # First, since a backward that overwrites tensors would confuse every other check.
+    check_mutation: bool = _check(strict=True, needs="backward_ad")
+    check_backward_ad: bool = _check(default=True, strict=True)
+    check_forward_ad: bool = _check(strict=True)
+    check_parameters: bool = _check(strict=True)
+    check_undefined_grad: bool = _check(default=True, strict=True)
+    check_grad_dtypes: bool = _check(strict=True)
+    check_batched_grad: bool = _check(strict=True, needs="backward_ad")
+    check_batched_forward_grad: bool = _check(needs="forward_ad")
+    check_noncontiguous: bool = _check(strict=True, needs="backward_ad")
+    check_partial_grads: bool = _check(strict=True, needs="backward_ad")
+    check_nonzero_grad: bool = _check(strict=True)
+    check_second_order: bool = _check(needs="backward_ad")
+    check_func: bool = _check(needs="backward_ad")
+    check_compile: bool = _check(needs="backward_ad")
+
+    strict: bool = _setting(FLAG, False)
+    fast_mode: bool = _setting(FLAG, False)
+    eps: float = _setting(STEP, 1e-6)
+    atol: float = _setting(TOLERANCE, 1e-5)
+    rtol: float = _setting(TOLERANCE, 1e-3)
+    nondet_tol: float = _setting(TOLERANCE, 0.0)
+    masked: bool = _setting(FLAG, False)
+    use_probes: bool = _setting(FLAG, True)
+    max_jacobian_entries: int = _setting(COUNT, 2**26)
+
+    layers: tuple[Layer, ...] = field(default=(), repr=False, compare=False)
+
+    @property
+    def checks(self) -> list[str]:
+        """The names of the checks that are on."""
+        values = vars(self)
+        return [name for name, setting in CHECKS.items() if values[setting]]
+
+    def changes(self) -> dict[str, Any]:
+        """The values that someone set; `settings(**changes)` recreates them in another process."""
+        return {name: getattr(self, name) for layer in self.layers for name in layer.values}
+
+    def source(self, name: str) -> str:
+        """Say where the value of a setting came from."""
+        if name not in KINDS:
+            raise ConfigError(unknown_name("setting", name, KINDS))
+        rank = _rank(self.layers, name)
+        if rank >= 0:
+            return self.layers[rank].source
+        if self.strict and _STRICT[name] != DEFAULTS[name]:
+            return f"strict=True, from {self.source('strict')}"
+        return "the default"
+
+
+_DECLARED = {each.name: each for each in fields(Settings) if each.metadata}
+_STRICT = {name: each.metadata["strict"] for name, each in _DECLARED.items()}
+DEFAULTS: dict[str, Any] = {name: each.default for name, each in _DECLARED.items()}
+KINDS: dict[str, Kind] = {name: each.metadata["kind"] for name, each in _DECLARED.items()}
+CHECKS = {name.removeprefix("check_"): name for name in _DECLARED if name.startswith("check_")}
+NEEDS: dict[str, str] = {
+    name: needs for name, key in CHECKS.items() if (needs := _DECLARED[key].metadata["needs"])
+}
+_PREREQUISITES = [(CHECKS[name], CHECKS[needs]) for name, needs in NEEDS.items()]
+TOLERANCES = ("eps", "atol", "rtol", "nondet_tol")
+
+
+def make_layer(changes: Mapping[str, object], source: str) -> Layer:
+    """Validate `changes`. `None` means no change."""
+    values = {}
+    for name, value in changes.items():
+        kind = KINDS.get(name)
+        if kind is None:
+            raise ConfigError(f"{source}: {unknown_name('setting', name, KINDS)}")
+        if value is None:
+            continue
+        if not kind.accepts(value):
+            raise ConfigError(f"{source}: {name}={value!r} is not valid. Use {kind.expected}")
+        values[name] = kind.convert(value)
+    return Layer(values, source)
+
+
+def check_names(names: Iterable[object], source: str) -> tuple[str, ...]:
+    """Validate the names of one or more checks."""
+    valid = []
+    for name in names:
+        if not isinstance(name, str) or name not in CHECKS:
+            raise ConfigError(f"{source}: {unknown_name('check', name, CHECKS)}")
+        valid.append(name)
+    if not valid:
+        raise ConfigError(f"{source}: name at least one check of: {', '.join(CHECKS)}")
+    return tuple(valid)
+
+
+def resolve(layers: tuple[Layer, ...]) -> Settings:
+    """Merge layers, lowest first."""
+    changes: dict[str, Any] = {}
+    for layer in layers:
+        changes.update(layer.values)
+    # Filled directly: the generated __init__ of a frozen class would triple the cost of a scope.
+    resolved = object.__new__(Settings)
+    values = resolved.__dict__
+    values.update(_STRICT if changes.get("strict") else DEFAULTS)
+    values.update(changes)
+    values["layers"] = layers
+    for dependent, prerequisite in _PREREQUISITES:
+        if values[dependent] and not values[prerequisite]:
+            return resolve((*layers, _reconcile(layers, dependent, prerequisite)))
+    return resolved
+
+
+def _reconcile(layers: tuple[Layer, ...], dependent: str, prerequisite: str) -> Layer:
+    """Let the value from the lower layer yield to the other."""
+    wanted, refused = _rank(layers, dependent), _rank(layers, prerequisite)
+    if wanted == refused:
+        raise ConfigError(
+            f"{layers[wanted].source}: {dependent}=True needs {prerequisite}, "
+            "which is set to False in the same place. Remove one of the two"
+        )
+    if wanted > refused:
+        return Layer({prerequisite: True}, f"{dependent}=True, from {layers[wanted].source}")
+    return Layer({dependent: False}, f"{prerequisite}=False, from {layers[refused].source}")
+
+
+def _rank(layers: tuple[Layer, ...], name: str) -> int:
+    return max((rank for rank, layer in enumerate(layers) if name in layer.values), default=-1)

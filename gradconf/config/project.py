@@ -1,0 +1,63 @@
+"""The `[tool.gradconf]` table of the nearest `pyproject.toml`."""
+
+import os
+from pathlib import Path
+from typing import NamedTuple
+
+from gradconf.config.fields import KINDS, Layer, make_layer
+from gradconf.config.rules import Rule, make_rule
+from gradconf.config.tables import Table, read_toml
+
+_KEYS = (*KINDS, "adopt", "approvals", "audit_allow", "lint_comparisons", "broken", "crashes")
+_RULE_KEYS = {
+    "broken": ("checks", "reason", "tests", "match"),
+    "crashes": ("checks", "reason", "tests"),
+}
+
+
+class Project(NamedTuple):
+    root: Path
+    layers: tuple[Layer, ...] = ()  # empty without a table
+    adopt: bool = False
+    approvals: Path | None = None
+    rules: tuple[Rule, ...] = ()
+    audit_allow: tuple[str, ...] = ()
+    lint_comparisons: tuple[str, ...] | None = None
+
+    def test_id(self, file: Path, name: str) -> str:
+        """The id that patterns match: the same under every runner, from every directory."""
+        return f"{Path(os.path.relpath(file, self.root)).as_posix()}::{name}"
+
+
+def find_project(directory: Path, default_root: Path | None = None) -> Project:
+    for root in (directory, *directory.parents):
+        if (root / "pyproject.toml").is_file():
+            return _load(root / "pyproject.toml")
+    return Project(default_root or directory)
+
+
+def _load(path: Path) -> Project:
+    tools = read_toml(path).get("tool")
+    if not isinstance(tools, dict) or "gradconf" not in tools:
+        return Project(path.parent)
+    table = Table(tools["gradconf"], f"[tool.gradconf] in {path}", _KEYS)
+    given = table.values
+    return Project(
+        root=path.parent,
+        layers=(make_layer(table.pick(KINDS), table.source),),
+        adopt=table.flag("adopt"),
+        approvals=path.parent / table.text("approvals") if "approvals" in given else None,
+        rules=tuple(
+            _rule(kind, entry)
+            for kind, keys in _RULE_KEYS.items()
+            for entry in table.tables(kind, keys)
+        ),
+        audit_allow=table.texts("audit_allow"),
+        lint_comparisons=table.texts("lint_comparisons") if "lint_comparisons" in given else None,
+    )
+
+
+def _rule(kind: str, entry: Table) -> Rule:
+    checks = [name.lower() for name in entry.texts("checks")]
+    match = entry.values.get("match")
+    return make_rule(kind, checks, entry.text("reason"), match, entry.source, entry.texts("tests"))

@@ -1,0 +1,1 @@
+"""What a suite allows: approvals, expected failures and tiers. Imports no torch."""

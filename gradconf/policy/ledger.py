@@ -1,0 +1,56 @@
+"""What the checks of one test did, and its form as JUnit properties."""
+
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterator
+from functools import cached_property
+from unittest import SkipTest
+
+from gradconf.config.project import Project
+from gradconf.config.stack import Frame, RunningTest
+from gradconf.policy import properties
+from gradconf.policy.approvals import Policy, load_policy
+
+
+class Ledger(Frame):
+    def __init__(self, project: Project) -> None:
+        super().__init__(None)
+        self._project = project
+        self.outcomes: Counter[tuple[str, str]] = Counter()  # by check and outcome
+        self.seconds: defaultdict[str, float] = defaultdict(float)  # by check
+        self.notes: dict[tuple[str, str], None] = {}  # property names and values, in order
+        self.idle_reason: str | None = None
+
+    @cached_property
+    def policy(self) -> Policy | None:
+        return load_policy(self._project.approvals) if self._project.approvals else None
+
+    def finish(self) -> None:
+        if self.idle_reason and not self.seconds:
+            raise SkipTest(self.idle_reason)
+
+    def as_properties(self) -> Iterator[tuple[str, object]]:
+        for (check, outcome), count in self.outcomes.items():
+            yield f"{properties.PREFIX}{check}.{outcome}", count
+        for check, seconds in self.seconds.items():
+            yield f"{properties.PREFIX}{check}.{properties.SECONDS}", round(seconds, 6)
+        yield from self.notes
+
+
+def ledger_of(test: RunningTest) -> Ledger:
+    if not isinstance(test.ledger, Ledger):
+        test.ledger = Ledger(test.project)
+    return test.ledger
+
+
+def unused_entries(project: Project, notes: Collection[tuple[str, str]]) -> dict[str, list[str]]:
+    """The rules and approvals of a project that no test noted, under their headings."""
+    rules = [rule.label for rule in project.rules if rule.kind == "broken"]
+    approvals = load_policy(project.approvals).approvals if project.approvals else []
+    return {
+        "stale broken rules, which absorbed nothing": [
+            label for label in rules if (properties.RULE, label) not in notes
+        ],
+        "unused approvals": [
+            each.label for each in approvals if (properties.APPROVAL, each.label) not in notes
+        ],
+    }

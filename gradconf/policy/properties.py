@@ -1,0 +1,14 @@
+"""The names of the JUnit properties, which the plugin writes and the summary and audit read."""
+
+PREFIX = "gradconf."
+
+# `gradconf.<check>.<outcome>` counts calls, and `gradconf.<check>.seconds` times them.
+RAN = ("passed", "failed", "broken")
+DESELECTED = "deselected"  # on, but left out by GRADCONF_ONLY
+OUTCOMES = ("passed", "failed", "disabled", "broken", "crashing", DESELECTED)
+SECONDS = "seconds"
+
+KNOWN = "gradconf.known_failure"
+RULE = "gradconf.rule"
+APPROVAL = "gradconf.approval"
+SURVEY = "gradconf.survey"

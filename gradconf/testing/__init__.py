@@ -1,0 +1,1 @@
+"""The unittest mixin and the pytest plugin."""
