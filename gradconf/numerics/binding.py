@@ -1,0 +1,163 @@
+"""The user's function with its arguments, made safe to call again and again."""
+
+from collections import Counter
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from gradconf.numerics import tree
+from gradconf.numerics.graph import edge_of, edges_behind
+from gradconf.numerics.layouts import SparseForm, overlaps_itself, storage_of
+from gradconf.numerics.space import is_float
+from gradconf.numerics.state import AmbientState, put_back
+
+
+class Binding:
+    """Lists every tensor of a call, such that each one can be varied alone.
+
+    The user's own tensors are kept wherever possible, since a function may also reach them
+    through a closure. `cleanup` undoes whatever is done to them.
+    """
+
+    def __init__(
+        self,
+        func: Callable[..., Any],
+        inputs: Any,
+        cleanup: ExitStack,
+        *,
+        masked: bool,
+        parameters: bool,
+    ) -> None:
+        self.func = func
+        self.masked = masked
+        self._cleanup = cleanup
+        spread = isinstance(inputs, tuple | list)
+        self._arguments = tuple(inputs) if spread else (inputs,)
+        self._flat = all(isinstance(each, Tensor) for each in self._arguments)
+        found = list(tree.find(inputs, "inputs"))
+        given = [(path, leaf) for path, leaf in found if isinstance(leaf, Tensor)]
+        self.argument_count = len(given)
+
+        owner = getattr(func, "__self__", func)
+        module = owner if isinstance(owner, nn.Module) else None
+        self._parameter_names: list[str] = []
+        if parameters and isinstance(func, nn.Module):
+            passed = {id(tensor) for _, tensor in given}
+            for name, parameter in func.named_parameters():
+                if parameter.requires_grad and id(parameter) not in passed:
+                    self._parameter_names.append(name)
+                    given.append((f"func.{name}", parameter))
+
+        self.paths = [path for path, _ in given]
+        self._given = [tensor for _, tensor in given]
+        self.variables = [
+            slot for slot, each in enumerate(self._given) if each.requires_grad and is_float(each)
+        ]
+        generators = [leaf for _, leaf in found if not isinstance(leaf, Tensor)]
+        self.ambient = AmbientState({each.device for each in self._given}, generators, module)
+        cleanup.callback(self.ambient.reset)
+
+        self.sparse: dict[int, SparseForm] = {}
+        self.tensors = [self._stand_in(slot) for slot in range(len(given))]
+        self._separate_memory()
+        self.saved = {
+            slot: tensor.detach().clone()
+            for slot, tensor in enumerate(self.tensors)
+            if tensor.layout == torch.strided
+        }
+        cleanup.callback(self.restore)
+        self.in_place = False
+
+    def first_call(self) -> Any:
+        """Call the function as the user would, and learn how it treats its arguments."""
+        __tracebackhide__ = True
+        try:
+            result = self.call(self.tensors)
+        except RuntimeError as error:
+            if "leaf Variable" not in str(error):
+                raise
+            self.in_place = True
+        if self.restore() or self.in_place:
+            self.in_place = True
+            result = self.call(self.tensors)
+        return self.call(self.tensors) if self._keep_reached_results(result) else result
+
+    def call(self, tensors: Sequence[Tensor]) -> Any:
+        __tracebackhide__ = True
+        self.ambient.reset()
+        count = self.argument_count
+        passed = [each.clone() for each in tensors[:count]] if self.in_place else tensors[:count]
+        arguments = passed if self._flat else tree.replace(self._arguments, iter(passed))
+        if any(tensors[slot] is not self._given[slot] for slot in range(count, len(tensors))):
+            assert isinstance(self.func, nn.Module)
+            values = dict(zip(self._parameter_names, tensors[count:], strict=True))
+            return torch.func.functional_call(self.func, values, tuple(arguments))
+        return self.func(*arguments)
+
+    def restore(self) -> list[int]:
+        """Put every tensor's values back, and return the slots that had changed."""
+        return [slot for slot, saved in self.saved.items() if put_back(self.tensors[slot], saved)]
+
+    def reached_directly(self, result: Any, slots: Sequence[int]) -> list[int]:
+        """Of slots that were given substitutes, those whose originals `result` depends on."""
+        edges = set(edges_behind(tree.tensors_in(result, "").values()))
+        return [slot for slot in slots if edges and edge_of(self.tensors[slot]) in edges]
+
+    def _stand_in(self, slot: int) -> Tensor:
+        tensor = self._given[slot]
+        if tensor.is_inference():
+            return tensor.detach().clone().requires_grad_(tensor.requires_grad)
+        if slot not in self.variables:
+            return tensor
+        if tensor.layout != torch.strided:
+            form = self.sparse[slot] = SparseForm(tensor.detach(), self.masked)
+            return form.leaf(form.values)
+        if tensor.is_leaf and not any(tensor is earlier for earlier in self._given[:slot]):
+            return tensor
+        return tensor.detach().requires_grad_()
+
+    def _separate_memory(self) -> None:
+        strided = {id(each): each for each in self.tensors if each.layout == torch.strided}
+        users = Counter(map(storage_of, strided.values())) if len(strided) > 1 else Counter()
+        for slot in reversed(self.variables):  # the first to be given keeps its memory
+            tensor = self.tensors[slot]
+            if slot in self.sparse:
+                continue
+            if overlaps_itself(tensor):
+                self._move(tensor, tensor.detach().contiguous())
+            elif users and users[storage := storage_of(tensor)] > 1 and storage:
+                users[storage] -= 1
+                fresh = tensor.new_empty_strided(tensor.shape, tensor.stride())
+                self._move(tensor, fresh.copy_(tensor.detach()))
+
+    def _move(self, tensor: Tensor, memory: Tensor) -> None:
+        self._cleanup.callback(setattr, tensor, "data", tensor.data)
+        tensor.data = memory
+
+    def _keep_reached_results(self, result: Any) -> bool:
+        """Give up the stand-in of a computed input that the function reaches by itself."""
+        computed = {
+            edge_of(self._given[slot]): slot
+            for slot in reversed(self.variables)
+            if not self._given[slot].is_leaf and slot not in self.sparse
+        }
+        if not computed:
+            return False
+        reached = computed.keys() & set(edges_behind(tree.tensors_in(result, "").values()))
+        for node, number in reached:
+            slot = computed[node, number]
+            self._move(self._given[slot], self.tensors[slot].data)
+            self.tensors[slot] = self._given[slot]
+            # Its gradient must not flow on to the inputs that it was computed from.
+            self._cleanup.callback(node.register_prehook(_dropping(number)).remove)
+        return bool(reached)
+
+
+def _dropping(number: int) -> Callable[[tuple[Any, ...]], tuple[Any, ...]]:
+    return lambda grads: tuple(
+        torch.zeros_like(grad) if position == number and grad is not None else grad
+        for position, grad in enumerate(grads)
+    )

@@ -1,0 +1,63 @@
+"""The error that a failed check raises."""
+
+from typing import Any, Literal
+
+from torch.autograd.gradcheck import GradcheckError as GradcheckError
+
+Cause = Literal[
+    "wrong_gradient",
+    "mutation",
+    "nondeterministic",
+    "vacuous",
+    "kink",
+    "precision",
+    "too_large",
+    "unsupported",
+]
+
+
+class CheckFailed(GradcheckError):
+    """A check failed. The fields that describe a Jacobian entry are `None` if none is at fault."""
+
+    check: str = ""  # filled in by the runner, since the numerics serve several checks
+    input: str | None = None
+    output: str | None = None
+    input_index: tuple[int, ...] | None = None
+    output_index: tuple[int, ...] | None = None
+    analytical: float | complex | None = None
+    numerical: float | complex | None = None
+    operator: str | None = None  # what an `unsupported` error blames, where that is known
+
+    def __init__(self, cause: Cause, text: str, **fields: Any) -> None:
+        super().__init__(text)
+        self.cause = cause
+        self.text = text
+        vars(self).update(fields)
+
+    def __str__(self) -> str:
+        return f"{self.check}: {self.text}"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.cause, self.text), vars(self)
+
+
+class CheckNotImplemented(CheckFailed, NotImplementedError):
+    """An `unsupported` failure where torch raises `NotImplementedError`."""
+
+
+def failure(cause: Cause, headline: str, *details: str, **fields: Any) -> CheckFailed:
+    return CheckFailed(cause, "\n  ".join((headline, *filter(None, details))), **fields)
+
+
+def unsupported(what: str, error: Exception, operator: str | None = None) -> CheckFailed:
+    """The function raised `error` when it was asked for `what`."""
+    lines = [line.strip() for line in str(error).splitlines() if line.strip()]
+    quoted = f"{type(error).__name__}: {lines[0][:300] if lines else ''}"
+    kind = CheckNotImplemented if isinstance(error, NotImplementedError) else CheckFailed
+    text = f"{operator or 'the function'} does not support {what}\n  {quoted}"
+    return kind("unsupported", text, operator=operator)
+
+
+def element(path: str, index: tuple[int, ...]) -> str:
+    """One element of a tensor, as the user would index it."""
+    return f"{path}[{', '.join(map(str, index))}]" if index else path

@@ -1,0 +1,54 @@
+"""How tensors lie in memory."""
+
+import torch
+from torch import Tensor
+
+
+def storage_of(tensor: Tensor) -> int:
+    """Identifies a strided tensor's memory; zero if it has none of its own."""
+    if type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__:
+        return 0  # a wrapper subclass
+    return tensor.untyped_storage().data_ptr()
+
+
+def overlaps_itself(tensor: Tensor) -> bool:
+    """Whether two elements may have one address, as after `expand` or `unfold`."""
+    if tensor.is_contiguous():
+        return False
+    extent = 1
+    for stride, length in sorted(zip(tensor.stride(), tensor.shape, strict=True)):
+        if length > 1 and stride < extent:
+            return True
+        extent += stride * (length - 1)
+    return False
+
+
+class SparseForm:
+    """Turns dense values into a leaf with the layout of a sparse or MKL-DNN input.
+
+    Under `masked` only the stored elements count. Otherwise all do, so all are stored.
+    """
+
+    def __init__(self, tensor: Tensor, masked: bool) -> None:
+        self.values = tensor.to_dense()
+        self._pattern: Tensor | None = None
+        if tensor.is_mkldnn:
+            return
+        if masked:
+            self._pattern = tensor.coalesce() if tensor.is_sparse else tensor
+            return
+        blocked = tensor.layout in (torch.sparse_bsr, torch.sparse_bsc)
+        first = tensor.dim() - tensor.dense_dim() - 1  # of a block's dimensions in the values
+        self._pattern = torch.ones_like(self.values).to_sparse(
+            layout=tensor.layout,
+            blocksize=tensor.values().shape[first : first + 2] if blocked else None,
+            dense_dim=tensor.dense_dim(),
+        )
+
+    def leaf(self, values: Tensor) -> Tensor:
+        stored = values.to_mkldnn() if self._pattern is None else values.sparse_mask(self._pattern)
+        return stored.requires_grad_()
+
+    def counted(self, gradient: Tensor) -> Tensor:
+        """A gradient without the elements that do not count."""
+        return self.leaf(gradient.detach().to_dense()).detach().to_dense()

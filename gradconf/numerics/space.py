@@ -1,0 +1,127 @@
+"""Several tensors as one real float64 vector. A complex element takes two places."""
+
+from bisect import bisect_right
+from collections.abc import Sequence
+from functools import cached_property
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+
+class Part(NamedTuple):
+    """One tensor's stretch of the vector."""
+
+    path: str
+    shape: torch.Size
+    dtype: torch.dtype
+    device: torch.device
+    start: int
+    stop: int
+
+    @property
+    def size(self) -> int:
+        return self.stop - self.start
+
+    def shaped(self, flat: Tensor) -> Tensor:
+        """A vector of this part's size as its tensor. May share the vector's memory."""
+        if self.dtype.is_complex:
+            flat = torch.complex(flat[0::2], flat[1::2])
+        if flat.dtype != self.dtype or flat.device != self.device:
+            flat = flat.to(self.device, self.dtype)
+        return flat if len(self.shape) == 1 else flat.view(self.shape)
+
+
+class Place(NamedTuple):
+    """The element that a position in the vector belongs to."""
+
+    path: str
+    element: tuple[int, ...]
+    positions: range  # two for a complex element
+
+
+class Space:
+    def __init__(self, paths: Sequence[str], tensors: Sequence[Tensor], device: torch.device):
+        self.device = device
+        self.parts: list[Part] = []
+        self.size = 0
+        for path, tensor in zip(paths, tensors, strict=True):
+            start, dtype = self.size, tensor.dtype
+            self.size += tensor.numel() * (2 if dtype.is_complex else 1)
+            self.parts.append(Part(path, tensor.shape, dtype, tensor.device, start, self.size))
+        self.is_complex = any(part.dtype.is_complex for part in self.parts)
+
+    def zeros(self, size: int | None = None) -> Tensor:
+        size = self.size if size is None else size
+        return torch.zeros(size, dtype=torch.float64, device=self.device)
+
+    def unit(self, position: int) -> Tensor:
+        vector = self.zeros()
+        vector[position] = 1
+        return vector
+
+    def flatten(self, tensors: Sequence[Tensor | None]) -> Tensor:
+        """A new vector, with zeros for `None`."""
+        pieces = [
+            self.zeros(part.size) if tensor is None else self._piece(tensor, part)
+            for part, tensor in zip(self.parts, tensors, strict=True)
+        ]
+        return torch.cat(pieces) if pieces else self.zeros()
+
+    def split(self, flat: Tensor) -> list[Tensor]:
+        return [part.shaped(self.of(part, flat)) for part in self.parts]
+
+    def of(self, part: Part, flat: Tensor) -> Tensor:
+        return flat if part.size == self.size else flat[part.start : part.stop]
+
+    def part_at(self, position: int) -> int:
+        return bisect_right(self.parts, position, key=lambda part: part.stop)
+
+    def place(self, position: int) -> Place:
+        part = self.parts[self.part_at(position)]
+        width = 2 if part.dtype.is_complex else 1
+        offset = (position - part.start) // width
+        first = part.start + offset * width
+        return Place(part.path, unravel(offset, part.shape), range(first, first + width))
+
+    @cached_property
+    def partners(self) -> Tensor:
+        """For each position, the other half of its complex element; itself for a real one."""
+        partners = torch.arange(self.size, device=self.device)
+        for part in self.parts:
+            if part.dtype.is_complex:
+                partners[part.start : part.stop : 2] += 1
+                partners[part.start + 1 : part.stop : 2] -= 1
+        return partners
+
+    def _piece(self, tensor: Tensor, part: Part) -> Tensor:
+        tensor = dense(tensor)
+        if part.dtype.is_complex:
+            tensor = torch.view_as_real(tensor.to(torch.complex128).resolve_conj())
+        if tensor.dtype != torch.float64 or tensor.device != self.device:
+            tensor = tensor.real.to(self.device, torch.float64)
+        return tensor if tensor.dim() == 1 else tensor.reshape(-1)
+
+
+def dense(tensor: Tensor) -> Tensor:
+    """The values of a tensor in the strided layout, without its history."""
+    if tensor.requires_grad:
+        tensor = tensor.detach()
+    return tensor if tensor.layout == torch.strided else tensor.to_dense()
+
+
+def unravel(offset: int, shape: Sequence[int]) -> tuple[int, ...]:
+    index = []
+    for length in reversed(shape):
+        offset, position = divmod(offset, length)
+        index.append(position)
+    return tuple(reversed(index))
+
+
+def is_float(tensor: Tensor) -> bool:
+    return tensor.is_floating_point() or tensor.is_complex()
+
+
+def largest(vector: Tensor) -> float:
+    """The greatest magnitude: NaN if there is one, and zero for no elements."""
+    return float(vector.abs().max()) if vector.numel() else 0.0

@@ -1,0 +1,148 @@
+"""The function under test, seen as a map between two real vectors."""
+
+from collections.abc import Sequence
+from functools import cached_property
+from math import nan
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gradconf.numerics import tree
+from gradconf.numerics.binding import Binding
+from gradconf.numerics.space import Space, dense, is_float
+
+
+class Subject:
+    def __init__(self, binding: Binding) -> None:
+        __tracebackhide__ = True
+        if not binding.variables:
+            raise ValueError(
+                "gradcheck expects at least one input tensor to require gradient, "
+                "but none of them have requires_grad=True."
+            )
+        self.binding = binding
+        self.last_error: Exception | None = None  # the latest, from a point near the inputs
+        found = self._tensors(binding.first_call(), "output")
+        self.leaves = [binding.tensors[slot] for slot in binding.variables]
+        self._memory = [leaf.data for leaf in self.leaves]
+        self._values = [
+            binding.sparse[slot].values if slot in binding.sparse else binding.saved[slot]
+            for slot in binding.variables
+        ]
+        device = self.leaves[0].device
+        self.inputs = Space([binding.paths[s] for s in binding.variables], self._values, device)
+
+        # As in torch: outputs without a history are constants, unless no output has one.
+        floats = [path for path, tensor in found.items() if is_float(tensor)]
+        paths = [path for path in floats if found[path].requires_grad]
+        self.differentiable = bool(paths)
+        paths = paths or floats
+        self._picked = [list(found).index(path) for path in paths]
+        self._results: list[Tensor] | None = [self._strided(found[path]) for path in paths]
+        self.outputs = Space(paths, self._results, device)
+        self.value = self.outputs.flatten(self._results)
+
+    @cached_property
+    def point(self) -> Tensor:
+        return self.inputs.flatten(self._values)
+
+    @cached_property
+    def dtype(self) -> torch.dtype:
+        """The dtype that limits finite differences."""
+        dtypes = {part.dtype for part in (*self.inputs.parts, *self.outputs.parts)}
+        return max(dtypes, key=lambda dtype: (torch.finfo(dtype).eps, str(dtype)))
+
+    @property
+    def results(self) -> list[Tensor]:
+        """The outputs at the user's inputs, with their graph."""
+        if self._results is None:
+            self._results = self.run(self.binding.tensors)
+        return self._results
+
+    def forget_results(self) -> None:
+        self._results = None
+
+    @cached_property
+    def captured(self) -> list[int]:
+        """The slots of inputs that the function also reaches through a closure."""
+        slots = self.binding.variables
+        fresh = [leaf.detach().requires_grad_() for leaf in self.leaves]
+        result = self.binding.call(self.substituting(dict(zip(slots, fresh, strict=True))))
+        return self.binding.reached_directly(result, slots)
+
+    def substituting(self, substitutes: dict[int, Tensor]) -> list[Tensor]:
+        return [substitutes.get(slot, each) for slot, each in enumerate(self.binding.tensors)]
+
+    def run(self, tensors: Sequence[Tensor]) -> list[Tensor]:
+        """The outputs that are checked, for these tensors in the binding's slots."""
+        __tracebackhide__ = True
+        return self.pick(self.binding.call(tensors))
+
+    def pick(self, result: Any) -> list[Tensor]:
+        found = [result] if isinstance(result, Tensor) else [*self._tensors(result, "").values()]
+        return [self._strided(found[position]) for position in self._picked]
+
+    def around(self, direction: Tensor, steps: Sequence[float]) -> list[Tensor]:
+        """The values at `point + step * direction`. NaN where the function refuses a point."""
+        pieces = self.inputs.split(direction)
+        try:
+            return [self._moved(pieces, step) for step in steps]
+        finally:
+            for memory, values in zip(self._memory, self._values, strict=True):
+                if memory.layout == torch.strided:
+                    memory.copy_(values)
+
+    def pull_back(
+        self,
+        results: Sequence[Tensor],
+        cotangents: Sequence[Tensor | None],
+        leaves: Sequence[Tensor] | None = None,
+        **options: Any,
+    ) -> Sequence[Tensor | None]:
+        """One backward pass. Outputs whose cotangent is `None` take no part."""
+        __tracebackhide__ = True
+        leaves = self.leaves if leaves is None else leaves
+        pairs = zip(results, cotangents, strict=True)
+        used = [(each, given) for each, given in pairs if given is not None and each.requires_grad]
+        if not used:
+            return [None] * len(leaves)
+        outputs, given = zip(*used, strict=True)
+        return torch.autograd.grad(
+            outputs, leaves, given, retain_graph=True, allow_unused=True, **options
+        )
+
+    def flatten_gradients(self, gradients: Sequence[Tensor | None]) -> Tensor:
+        if sparse := self.binding.sparse:
+            gradients = [
+                sparse[slot].counted(each) if slot in sparse and each is not None else each
+                for slot, each in zip(self.binding.variables, gradients, strict=True)
+            ]
+        return self.inputs.flatten(gradients)
+
+    def _moved(self, pieces: list[Tensor], step: float) -> Tensor:
+        binding, tensors = self.binding, list(self.binding.tensors)
+        for slot, memory, values, piece in zip(
+            binding.variables, self._memory, self._values, pieces, strict=True
+        ):
+            if slot in binding.sparse:
+                tensors[slot] = binding.sparse[slot].leaf(values + step * piece)
+            else:
+                torch.add(values, piece, alpha=step, out=memory)
+        try:
+            value = self.outputs.flatten([dense(each) for each in self.run(tensors)])
+            if value.shape != self.value.shape:
+                raise ValueError("the number of output elements changed")
+        except Exception as error:  # our step left the domain: the user did not choose this point
+            self.last_error = error
+            return torch.full_like(self.value, nan)
+        return value
+
+    def _strided(self, output: Tensor) -> Tensor:
+        if output.layout == torch.strided:
+            return output
+        return output.to_dense(masked_grad=self.binding.masked)
+
+    @staticmethod
+    def _tensors(result: Any, root: str) -> dict[str, Tensor]:
+        return {root: result} if isinstance(result, Tensor) else tree.tensors_in(result, root)

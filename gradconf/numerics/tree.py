@@ -1,0 +1,71 @@
+"""Finding and replacing what is nested in tuples, lists, dicts, namedtuples and dataclasses."""
+
+import copy
+import dataclasses
+import json
+from collections import UserDict
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from torch import Generator, Tensor
+
+_PLAIN = frozenset((int, float, bool, complex, str, type(None)))
+
+
+def find(tree: object, path: str, parents: tuple[int, ...] = ()) -> Iterator[tuple[str, Any]]:
+    """Every tensor and generator, with its path as the user would write it."""
+    if isinstance(tree, Tensor | Generator):
+        yield path, tree
+    elif id(tree) not in parents:
+        for key, child in _children(tree):
+            if type(child) not in _PLAIN:
+                yield from find(child, path + _step(tree, key), (*parents, id(tree)))
+
+
+def tensors_in(tree: object, path: str) -> dict[str, Tensor]:
+    return {where: leaf for where, leaf in find(tree, path) if isinstance(leaf, Tensor)}
+
+
+def replace(tree: Any, tensors: Iterator[Tensor], parents: tuple[int, ...] = ()) -> Any:
+    """Put `tensors` in the places of those that `find` gives. Containers with one are copied."""
+    if isinstance(tree, Tensor):
+        return next(tensors)
+    if type(tree) in _PLAIN or id(tree) in parents:
+        return tree
+    parents = (*parents, id(tree))
+    changes = {
+        key: new
+        for key, child in _children(tree)
+        if (new := replace(child, tensors, parents)) is not child or isinstance(child, Tensor)
+    }
+    if not changes:
+        return tree
+    if isinstance(tree, tuple):
+        items = [changes.get(position, item) for position, item in enumerate(tree)]
+        return getattr(type(tree), "_make", type(tree))(items)
+    rebuilt = copy.copy(tree)
+    for key, new in changes.items():
+        if isinstance(tree, list | dict | UserDict):
+            rebuilt[key] = new
+        else:
+            object.__setattr__(rebuilt, key, new)  # also for frozen dataclasses
+    return rebuilt
+
+
+def _children(tree: Any) -> Iterable[tuple[Any, Any]]:
+    if isinstance(tree, tuple | list):
+        return enumerate(tree)
+    if isinstance(tree, dict | UserDict):
+        return tree.items()
+    if dataclasses.is_dataclass(tree) and not isinstance(tree, type):
+        return [(each.name, getattr(tree, each.name, None)) for each in dataclasses.fields(tree)]
+    return ()
+
+
+def _step(tree: Any, key: Any) -> str:
+    if isinstance(tree, tuple | list):
+        names = getattr(tree, "_fields", None) or getattr(tree, "__match_args__", ())
+        return f".{names[key]}" if key < len(names) else f"[{key}]"
+    if isinstance(tree, dict | UserDict):
+        return f"[{json.dumps(key, ensure_ascii=False) if isinstance(key, str) else repr(key)}]"
+    return f".{key}"
