@@ -1,0 +1,105 @@
+"""Finite differences: one at a fixed step, or a ladder of steps that measures its own error."""
+
+from math import inf
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from gradconf.numerics.subject import Subject
+from gradconf.numerics.tolerance import Tolerance
+
+_CHUNK = 2**15  # rows of a ladder that are worked on at once, to bound memory
+
+
+class Stencil(NamedTuple):
+    step: float
+    points: int = 2
+
+    def slope(self, subject: Subject, direction: Tensor) -> tuple[Tensor, Tensor]:
+        """The derivative along `direction`, and the value one step ahead."""
+        step = self.step
+        steps = (step, -step, 2 * step, -2 * step)[: self.points]
+        ahead, behind, *far = subject.around(direction, steps)
+        slope = torch.sub(ahead, behind, out=behind)
+        if not far:
+            return slope.mul_(0.5 / step), ahead
+        return slope.sub_(far[0].sub_(far[1]), alpha=1 / 8).mul_(2 / (3 * step)), ahead
+
+
+def column_at_eps(subject: Subject, position: int, eps: float) -> Tensor:
+    """Torch's central difference for one input, over the step that was really taken."""
+    ahead, behind = subject.around(subject.inputs.unit(position), (eps, -eps))
+    at = float(subject.point[position])
+    dtype = subject.inputs.parts[subject.inputs.part_at(position)].dtype.to_real()
+    ends = [at + eps, at - eps]
+    if dtype != torch.float64:
+        ends = torch.tensor(ends, dtype=dtype).tolist()
+    return ahead.sub_(behind).div_(ends[0] - ends[1] if abs(at) < inf else 2 * eps)
+
+
+def scales(subject: Subject, tolerance: Tolerance) -> Tensor:
+    """For each input a power of two, at least one, that keeps a small step from vanishing."""
+    magnitude = subject.point.abs().nan_to_num(0, 0, 0) / (256 if tolerance.is_double else 1)
+    return magnitude.clamp(min=1).log2().floor().exp2()
+
+
+class Estimate(NamedTuple):
+    slope: Tensor
+    error: Tensor
+
+
+class Ladder:
+    """Differences along one direction at steps that grow fourfold.
+
+    Neighbouring steps combine into a five-point central stencil: one rung. A rung's error is the
+    greatest of the rounding of the values, the noise seen at this and smaller steps, and any jump
+    between the one-sided slopes that curvature does not explain.
+    """
+
+    def __init__(
+        self, subject: Subject, direction: Tensor, tolerance: Tolerance, rows: Tensor | None = None
+    ) -> None:
+        self._roundoff = tolerance.roundoff
+        sizes = self.step_sizes(tolerance)
+        pick = slice(None) if rows is None else rows
+        self._value = subject.value[pick]
+        self.steps = self._value.new_tensor(sizes)[:, None]
+        self.right = self._value.new_empty((len(sizes), len(self._value)))
+        self.left = torch.empty_like(self.right)
+        for level, step in enumerate(sizes):
+            ahead, behind = subject.around(direction, (step, -step))
+            torch.sub(ahead[pick], self._value, out=self.right[level])
+            torch.sub(self._value, behind[pick], out=self.left[level])
+        self.right /= self.steps
+        self.left /= self.steps
+
+    @staticmethod
+    def step_sizes(tolerance: Tolerance) -> list[float]:
+        return [2.0**power for power in range(-31 if tolerance.is_double else -19, -2, 2)]
+
+    def rungs(self, rows: slice = slice(None)) -> Estimate:
+        """Each rung's slopes and errors, smallest step first."""
+        right, left, steps = self.right[:, rows], self.left[:, rows], self.steps[:-2]
+        central, gap = (right + left) / 2, right - left
+        five_point = (16 * central[:-1] - central[1:]) / 15
+        slope = five_point[:-1]
+        change = (slope - five_point[1:]).abs_()
+        jump = (gap[:-2] - gap[1:-1] / 4).abs_()
+        noise = (change * steps).nan_to_num_(inf, inf, inf).cummax(0).values
+        rounding = self._roundoff * (self._value[rows].abs() + slope.abs() * steps)
+        error = torch.maximum(torch.maximum(noise, rounding) / steps, jump).nan_to_num_(inf, inf)
+        # Values that stand still at small steps and move smoothly at larger ones were rounded.
+        moves = (error < slope.abs() / 100).any(0)
+        error.masked_fill_((right[:-2] == 0) & (left[:-2] == 0) & moves, inf)
+        return Estimate(slope, error)
+
+    def best(self, largest_step: float = inf) -> Estimate:
+        """For each row, the rung with the least error."""
+        slopes, errors = [], []
+        for start in range(0, max(len(self._value), 1), _CHUNK):
+            slope, error = self.rungs(slice(start, start + _CHUNK))
+            least, level = error.masked_fill_(self.steps[:-2] > largest_step, inf).min(0)
+            slopes.append(slope.gather(0, level[None])[0])
+            errors.append(least)
+        return Estimate(torch.cat(slopes), torch.cat(errors))

@@ -1,0 +1,51 @@
+"""Random numbers from a private stream: the same call always gets the same verdict."""
+
+from functools import cache
+
+import torch
+from torch import Generator, Tensor
+
+from gradconf.numerics.bound import GRAIN
+from gradconf.numerics.space import Space
+
+_POOL = 2**18
+
+
+def _fresh(count: int, generator: Generator) -> Tensor:
+    # One 64-bit draw gives four 16-bit values; the generator is the slow part.
+    words = torch.empty((count + 3) // 4, dtype=torch.int64, device="cpu")
+    bits = words.random_(-(2**63), None, generator=generator).view(torch.int16)[:count]
+    values = bits.to(torch.float64).mul_(GRAIN)  # uniform in [-0.5, 0.5)
+    return values.add_(torch.copysign(values.new_tensor(0.5), values))
+
+
+@cache
+def _pool() -> Tensor:
+    return _fresh(_POOL, Generator().manual_seed(0))
+
+
+class Draws:
+    """Values with random signs and magnitudes uniform in [0.5, 1]. Never write to them."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._used = 0
+
+    def vector(self, count: int) -> Tensor:
+        start, self._used = self._used, self._used + count
+        if self._used <= _POOL:
+            values = _pool()[start : self._used]
+        else:
+            values = _fresh(count, Generator().manual_seed(self._used))
+        return values if self._device.type == "cpu" else values.to(self._device)
+
+    def tensors(self, space: Space) -> list[Tensor]:
+        """One new tensor for each part of a space."""
+        return space.split(self.vector(space.size).clone())
+
+    def direction(self, space: Space, columns: range) -> Tensor:
+        """A vector that is zero outside `columns`."""
+        values = self.vector(len(columns))
+        if len(columns) == space.size:
+            return values
+        return torch.nn.functional.pad(values, (columns.start, space.size - columns.stop))

@@ -1,0 +1,133 @@
+"""The two ways in which autograd multiplies by the Jacobian."""
+
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from math import inf
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+
+from gradconf.numerics.failure import failure
+from gradconf.numerics.space import largest
+from gradconf.numerics.subject import Subject
+
+
+class Reverse:
+    """Backward passes through one graph, from one output at a time."""
+
+    def __init__(self, subject: Subject, nondet_tol: float) -> None:
+        self.subject = subject
+        self._nondet_tol = nondet_tol
+
+    def product(self, output: int, weights: Tensor, *, twice: bool = False) -> Tensor:
+        """`weights @ J`, with weights over the elements of one output."""
+        __tracebackhide__ = True
+        subject = self.subject
+        part = subject.outputs.parts[output]
+        cotangent = part.shaped(weights.clone())  # a faulty backward may write to it
+        gradients = subject.pull_back([subject.results[output]], [cotangent])
+        gradient = subject.flatten_gradients(gradients)
+        if twice:
+            again = self.product(output, weights)
+            require_repeatable(f"backward passes from {part.path}", gradient, again, self._nondet_tol)
+        return gradient
+
+    def row(self, position: int, *, twice: bool = False) -> Tensor:
+        __tracebackhide__ = True
+        outputs = self.subject.outputs
+        output = outputs.part_at(position)
+        part = outputs.parts[output]
+        weights = outputs.zeros(part.size)
+        weights[position - part.start] = 1
+        return self.product(output, weights, twice=twice)
+
+    def entries(self, rows: Sequence[int], column: int) -> Tensor:
+        return torch.stack([self.row(row)[column] for row in rows])
+
+
+class Forward:
+    """Evaluations with dual numbers."""
+
+    def __init__(self, subject: Subject) -> None:
+        self.subject = subject
+        self._captured: list[int] | None = None  # known after the first evaluation
+        self._needs_history = False
+
+    def product(self, direction: Tensor) -> Tensor:
+        """`J @ direction`."""
+        __tracebackhide__ = True
+        subject = self.subject
+        return subject.outputs.flatten(self.push(subject.inputs.split(direction.clone())))
+
+    def entries(self, rows: Sequence[int], column: int) -> Tensor:
+        return self.product(self.subject.inputs.unit(column))[list(rows)]
+
+    def push(self, tangents: Sequence[Tensor | None]) -> list[Tensor | None]:
+        """The outputs' tangents. An input whose tangent is `None` is passed as a plain tensor."""
+        __tracebackhide__ = True
+        subject, binding = self.subject, self.subject.binding
+        with dual_level():
+            duals = {
+                slot: self._dual(slot, tangent)
+                for slot, tangent in zip(binding.variables, tangents, strict=True)
+            }
+            try:
+                result = binding.call(subject.substituting(duals))
+            except RuntimeError as error:
+                if self._needs_history or "require grad" not in str(error):
+                    raise
+                self._needs_history = True  # the function takes a gradient itself
+            else:
+                if self._captured is None:
+                    self._captured = binding.reached_directly(result, binding.variables)
+                    if self._captured:
+                        result = None
+                if result is not None:
+                    return [forward_ad.unpack_dual(each).tangent for each in subject.pick(result)]
+        return self.push(tangents)
+
+    def _dual(self, slot: int, tangent: Tensor | None) -> Tensor:
+        leaf = self.subject.binding.tensors[slot]
+        plain = leaf.detach().requires_grad_(self._needs_history)
+        if tangent is None:
+            return plain
+        dual: Tensor = forward_ad.make_dual(plain, tangent)
+        if slot not in (self._captured or ()):
+            return dual
+        # A closure holds this very tensor, which can only gain a tangent through a write.
+        self.subject.forget_results()
+        with torch.no_grad():
+            return leaf.copy_(dual.clone())
+
+
+Mode = Reverse | Forward
+_forward_ad_loaded = False
+
+
+@contextmanager
+def dual_level() -> Iterator[None]:
+    global _forward_ad_loaded
+    with forward_ad.dual_level():
+        if not _forward_ad_loaded:
+            # The first dual number makes torch script its own rules, which warns.
+            with warnings.catch_warnings():
+                warnings.filterwarnings("ignore", message=r".*torch\.jit\.script")
+                forward_ad.make_dual(torch.zeros(()), torch.zeros(()))
+            _forward_ad_loaded = True
+        yield
+
+
+def require_repeatable(what: str, first: Tensor, second: Tensor, nondet_tol: float) -> None:
+    __tracebackhide__ = True
+    if torch.equal(first, second):
+        return
+    same = (first == second) | (first.isnan() & second.isnan())
+    spread = largest((first - second).nan_to_num(inf, inf, inf).masked_fill(same, 0))
+    if spread > nondet_tol:
+        raise failure(
+            "nondeterministic",
+            f"two {what} differ by {spread:.1e} (nondet_tol={nondet_tol:g})",
+            f"If that is expected, nondet_tol={10 * spread:.0e} would cover it.",
+        )

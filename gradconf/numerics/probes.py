@@ -1,0 +1,145 @@
+"""The usual way to a pass: a few random directions, each with one finite difference."""
+
+from collections import deque
+from collections.abc import Iterator
+from functools import cached_property
+from math import inf, isnan
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from gradconf.numerics.bound import Evidence, chance
+from gradconf.numerics.differences import Stencil
+from gradconf.numerics.draws import Draws
+from gradconf.numerics.modes import Forward, Mode, Reverse
+from gradconf.numerics.space import largest
+from gradconf.numerics.subject import Subject
+from gradconf.numerics.tolerance import Tolerance
+
+MOST_PROBES = 32
+# Powers of two, so that adding a step is exact. Smaller ones clear kinks, larger ones rounding.
+_STENCILS = (
+    Stencil(2**-25),
+    Stencil(2**-21),
+    Stencil(2**-17),
+    Stencil(2**-11, points=4),
+    Stencil(2**-4, points=4),
+)
+_USUAL = 2
+_GOOD, _HOPELESS = 0.004, 0.5  # a probe's chance of missing a wrong entry
+
+
+class Probe(NamedTuple):
+    direction: Tensor
+    slope: Tensor
+    ahead: Tensor
+    stencil: Stencil
+
+
+class Prober:
+    """Probes one range of inputs. Its finite differences serve both modes."""
+
+    def __init__(self, subject: Subject, tolerance: Tolerance, columns: range) -> None:
+        self._subject = subject
+        self._tolerance = tolerance
+        self._columns = columns
+        self._draws = Draws(subject.inputs.device)
+        self._fault = tolerance.smallest_fault(
+            subject.inputs.is_complex or subject.outputs.is_complex
+        )
+        self._stencils: tuple[Stencil, ...] = _STENCILS
+        if "eps" in tolerance.chosen:  # it may keep the function inside its domain
+            smaller = [each for each in _STENCILS[: _USUAL + 1] if each.step < tolerance.eps]
+            self._stencils = (*smaller * tolerance.is_double, Stencil(tolerance.eps))
+        self._level = min(_USUAL, len(self._stencils) - 1)
+        self.recent: deque[Probe] = deque(maxlen=3)
+
+    def passes(self, mode: Mode, budget: int) -> bool:
+        """Whether at most `budget` probes show that no entry is wrong."""
+        __tracebackhide__ = True
+        parts = self._subject.outputs.parts
+        groups = [n for n, part in enumerate(parts) if part.size] if type(mode) is Reverse else [0]
+        pending = {group: Evidence() for group in groups}
+        quietest: dict[int, tuple[float, Probe]] = {}
+        worst_at: dict[int, list[float]] = {}
+        for count, probe in zip(range(budget), self._probes(), strict=False):
+            worst = 0.0
+            for group, evidence in list(pending.items()):
+                residual = self._residual(mode, group, probe, first=count == 0)
+                worst = max(worst, residual)
+                evidence.add(chance(residual, self._fault))
+                if group not in quietest or residual < quietest[group][0]:
+                    quietest[group] = (residual, probe)
+                if evidence.is_enough:
+                    del pending[group]
+            if not pending:
+                return all(self._spot_check(mode, group, *quietest[group]) for group in groups)
+            level = self._stencils.index(probe.stencil)
+            worst_at.setdefault(level, []).append(worst)
+            if not self._choose_stencil(level, probe, worst_at):
+                break
+        return False
+
+    def _probes(self) -> Iterator[Probe]:
+        yield from list(self.recent)
+        while True:
+            stencil = self._stencils[self._level]
+            direction = self._draws.direction(self._subject.inputs, self._columns)
+            self.recent.append(Probe(direction, *stencil.slope(self._subject, direction), stencil))
+            yield self.recent[-1]
+
+    def _residual(self, mode: Mode, output: int, probe: Probe, *, first: bool) -> float:
+        __tracebackhide__ = True
+        if isinstance(mode, Forward):
+            residual = largest(mode.product(probe.direction).sub_(probe.slope))
+        else:
+            outputs = self._subject.outputs
+            part = outputs.parts[output]
+            weights = self._draws.vector(part.size)
+            analytical = mode.product(output, weights, twice=first).dot(probe.direction)
+            residual = abs(float(analytical) - float(weights.dot(outputs.of(part, probe.slope))))
+        return inf if isnan(residual) else residual
+
+    def _spot_check(self, mode: Mode, output: int, residual: float, probe: Probe) -> bool:
+        """Dense probes never reach code that treats zeros specially, so try a one-hot one."""
+        __tracebackhide__ = True
+        allowed = max(self._fault / 8, 4 * residual)
+        if isinstance(mode, Forward):
+            # The Jacobian is linear: one column must be what the rest lacks of the whole.
+            alone = self._subject.inputs.unit(self._columns[len(self._columns) * 5 // 8])
+            alone *= probe.direction
+            whole = mode.product(alone) + mode.product(probe.direction - alone)
+            return largest(whole - probe.slope) <= allowed
+        part = self._subject.outputs.parts[output]
+        row = part.start + part.size * 5 // 8
+        return abs(float(mode.row(row).dot(probe.direction)) - float(probe.slope[row])) <= allowed
+
+    def _choose_stencil(self, level: int, probe: Probe, worst_at: dict[int, list[float]]) -> bool:
+        """Pick the next probe's stencil from those before it. Returns whether there is hope."""
+        residual = worst_at[level][-1]
+        self._level = level
+        if chance(residual, self._fault) <= _GOOD:
+            return True
+        for other in (level + 1, level - 1):
+            untried = 0 <= other < len(self._stencils) and other not in worst_at
+            if untried and self._could_help(self._stencils[other], probe, residual):
+                self._level = other
+                return True
+        typical = {each: sorted(seen)[(len(seen) - 1) // 2] for each, seen in worst_at.items()}
+        self._level = min(typical, key=typical.__getitem__)
+        return chance(typical[self._level], self._fault) < _HOPELESS
+
+    def _could_help(self, other: Stencil, probe: Probe, residual: float) -> bool:
+        """Only a residual that the step explains may be chased: other steps can hide a fault."""
+        step, roundoff = probe.stencil.step, self._tolerance.roundoff
+        if other.step > step:
+            return residual <= 1e4 * roundoff * self._magnitude / step
+        if roundoff * largest(self._subject.value) / other.step > self._fault / 8:
+            return False
+        bend = (probe.ahead - self._subject.value).div_(step).sub_(probe.slope)
+        return not residual > 8 * float(torch.linalg.vector_norm(bend))
+
+    @cached_property
+    def _magnitude(self) -> float:
+        return 1 + float(torch.linalg.vector_norm(self._subject.value))

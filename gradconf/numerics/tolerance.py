@@ -1,0 +1,48 @@
+"""When two derivatives count as equal."""
+
+from math import sqrt
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+MARGIN = 4  # an error estimate is multiplied by this before anything is concluded from it
+RESOLVED = 0.005  # the greatest relative error at which a single-precision difference can pass
+
+
+class Tolerance(NamedTuple):
+    eps: float
+    atol: float
+    rtol: float
+    nondet_tol: float
+    dtype: torch.dtype
+    chosen: frozenset[str]  # the names among eps, atol and rtol that someone set
+
+    @property
+    def roundoff(self) -> float:
+        return torch.finfo(self.dtype).eps
+
+    @property
+    def is_double(self) -> bool:
+        return self.dtype in (torch.float64, torch.complex128)
+
+    @property
+    def is_half(self) -> bool:
+        return self.roundoff > 1e-6
+
+    @property
+    def follows_noise(self) -> bool:
+        """Whether the measured noise widens the tolerance: only in single precision, unasked."""
+        return not (self.is_double or self.is_half or self.chosen)
+
+    @property
+    def free_step(self) -> bool:
+        """Whether a step above `eps` may pass an entry."""
+        return not self.is_double and "eps" not in self.chosen
+
+    def allowed(self, magnitude: Tensor) -> Tensor:
+        return self.atol + self.rtol * magnitude
+
+    def smallest_fault(self, is_complex: bool) -> float:
+        """The least that a wrong entry is off in its real or its imaginary part."""
+        return self.atol / sqrt(2) if is_complex else self.atol
