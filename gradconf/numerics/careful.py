@@ -37,7 +37,7 @@ class CarefulProber:
         self._tolerance = tolerance
         self._columns = columns
         self._draws = Draws(subject.inputs.device)
-        self._scales = scales(subject, tolerance)
+        self._scales = scales(subject.point, tolerance)
         self._fault = tolerance.smallest_fault(
             subject.inputs.is_complex or subject.outputs.is_complex
         )
@@ -46,12 +46,13 @@ class CarefulProber:
     def examine(self, mode: Mode) -> Finding:
         __tracebackhide__ = True
         evidence = Evidence()
+        slack = 0.0 if self._tolerance.follows_noise else self._fault / 64
         seen = self._subject.outputs.zeros().bool()  # rows that some direction has resolved
         for count in range(_MOST_ROUNDS):
             measured = self._measure(count)
             worst = 0.0
             for rows, residual, noise in self._residuals(mode, measured, first=count == 0):
-                if not residual <= MARGIN * noise + self._fault / 64:
+                if not residual <= MARGIN * noise + slack:
                     return Finding(False, False, measured, rows)
                 worst = max(worst, residual)
             resolved = self._resolved(measured.estimate)
@@ -66,6 +67,21 @@ class CarefulProber:
                     break
         return Finding(False, False, measured, (~seen).nonzero()[:1, 0])
 
+    def agrees_in_norm(self, mode: Mode) -> bool:
+        """Fast mode's last word: the tolerances, applied to whole groups of rows."""
+        tolerance = self._tolerance
+        for count in range(_ROUNDS):
+            measured = self._measure(count)
+            slope, error = measured.estimate
+            typical = typical_slope(measured.estimate)
+            if not (error <= tolerance.allowed(slope.abs() + typical)).all():
+                return False
+            for rows, residual, _ in self._residuals(mode, measured, first=False):
+                size = (slope[rows].abs() + typical).norm()
+                if not residual <= 2 * (tolerance.atol * len(rows) ** 0.5 + tolerance.rtol * size):
+                    return False
+        return True
+
     def _measure(self, count: int) -> Measured:
         if count < len(self._measured):
             return self._measured[count]
@@ -75,7 +91,12 @@ class CarefulProber:
         direction = self._draws.direction(subject.inputs, self._columns)
         direction = (direction / grain).round_().mul_(grain).mul_(self._scales)
         cap = tolerance.eps if "eps" in tolerance.chosen else inf
-        measured = Measured(direction, Ladder(subject, direction, tolerance).best(cap))
+        estimate = Ladder(subject, direction, tolerance).best(cap)
+        if tolerance.follows_noise:
+            # Autograd rounds too. But where nothing moves at all, it must give exactly zero.
+            slope, error = estimate
+            estimate = Estimate(slope, (error + tolerance.rtol / 64 * slope.abs()) * slope.any())
+        measured = Measured(direction, estimate)
         if count < _ROUNDS:
             self._measured.append(measured)
         return measured

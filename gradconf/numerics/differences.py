@@ -38,9 +38,9 @@ def column_at_eps(subject: Subject, position: int, eps: float) -> Tensor:
     return ahead.sub_(behind).div_(ends[0] - ends[1] if abs(at) < inf else 2 * eps)
 
 
-def scales(subject: Subject, tolerance: Tolerance) -> Tensor:
+def scales(point: Tensor, tolerance: Tolerance) -> Tensor:
     """For each input a power of two, at least one, that keeps a small step from vanishing."""
-    magnitude = subject.point.abs().nan_to_num(0, 0, 0) / (256 if tolerance.is_double else 1)
+    magnitude = point.abs().nan_to_num(0, 0, 0) / (256 if tolerance.is_double else 1)
     return magnitude.clamp(min=1).log2().floor().exp2()
 
 
@@ -58,11 +58,18 @@ class Ladder:
     """
 
     def __init__(
-        self, subject: Subject, direction: Tensor, tolerance: Tolerance, rows: Tensor | None = None
+        self,
+        subject: Subject,
+        direction: Tensor,
+        tolerance: Tolerance,
+        rows: range | None = None,
+        down_to: float = inf,
     ) -> None:
         self._roundoff = tolerance.roundoff
-        sizes = self.step_sizes(tolerance)
-        pick = slice(None) if rows is None else rows
+        sizes = [2.0**power for power in range(-31 if tolerance.is_double else -19, -2, 2)]
+        while sizes[0] / 4 >= down_to:
+            sizes.insert(0, sizes[0] / 4)
+        pick = slice(None) if rows is None else slice(rows.start, rows.stop)
         self._value = subject.value[pick]
         self.steps = self._value.new_tensor(sizes)[:, None]
         self.right = self._value.new_empty((len(sizes), len(self._value)))
@@ -73,10 +80,6 @@ class Ladder:
             torch.sub(self._value, behind[pick], out=self.left[level])
         self.right /= self.steps
         self.left /= self.steps
-
-    @staticmethod
-    def step_sizes(tolerance: Tolerance) -> list[float]:
-        return [2.0**power for power in range(-31 if tolerance.is_double else -19, -2, 2)]
 
     def rungs(self, rows: slice = slice(None)) -> Estimate:
         """Each rung's slopes and errors, smallest step first."""

@@ -45,7 +45,7 @@ def _find_column(
     gradient = mode.row(row) if isinstance(mode, Reverse) else None
     if gradient is not None and not gradient[columns.start : columns.stop].isfinite().all():
         return columns[int((~gradient[columns.start : columns.stop].isfinite()).nonzero()[0])]
-    ladder = Ladder(subject, direction, tolerance, torch.tensor([row], device=direction.device))
+    ladder = Ladder(subject, direction, tolerance, range(row, row + 1))
     errors = ladder.rungs().error[:, 0]
     if not errors.min() < abs(float(ladder.right[3] - ladder.left[3])) / 2 + tolerance.atol:
         errors[3] = -1  # no step is good, as at a kink: take a small one that still has digits

@@ -1,0 +1,105 @@
+"""Comparing a mode's Jacobian with finite differences, by the cheapest way that decides."""
+
+from functools import cached_property
+
+import torch
+
+from gradconf.numerics.careful import CarefulProber, Finding, typical_slope
+from gradconf.numerics.diagnosis import require_finite_values, require_repeatable_values
+from gradconf.numerics.entries import Judge
+from gradconf.numerics.failure import failure
+from gradconf.numerics.locate import locate
+from gradconf.numerics.modes import Mode, Reverse
+from gradconf.numerics.probes import MOST_PROBES, Prober
+from gradconf.numerics.subject import Subject
+from gradconf.numerics.sweep import sweep
+from gradconf.numerics.tolerance import Tolerance
+
+# Costs, in passes through the function.
+_PROBES = 9
+_CAREFUL = 100
+_LONG_SWEEP = 2**15  # beyond this, agreement within a small measured noise is accepted
+
+
+class Comparison:
+    """For one range of inputs. `limit` is the most entries that may be built."""
+
+    def __init__(
+        self, subject: Subject, tolerance: Tolerance, columns: range, limit: int, fast_mode: bool
+    ) -> None:
+        self._subject = subject
+        self._tolerance = tolerance
+        self._columns = columns
+        self._limit = limit
+        self._fast_mode = fast_mode
+        self._entries = len(columns) * subject.outputs.size
+        self._may_sweep = self._entries <= limit and not fast_mode
+
+    def verify(self, mode: Mode) -> None:
+        __tracebackhide__ = True
+        if not self._entries:
+            return
+        require_finite_values(self._subject)
+        if not self._decided_by_probes(mode):
+            self.sweep(mode)
+
+    def sweep(self, mode: Mode) -> None:
+        __tracebackhide__ = True
+        if self._entries > self._limit:
+            require_repeatable_values(self._subject, self._tolerance)
+            raise failure(
+                "too_large",
+                f"undecided without the full Jacobian, which has {self._entries:,} entries",
+                f"The limit is max_jacobian_entries={self._limit:,}.",
+                "Use smaller inputs, raise the limit, or set fast_mode=True for a weaker verdict.",
+            )
+        sweep(mode, self._tolerance, self._columns)
+
+    def _decided_by_probes(self, mode: Mode) -> bool:
+        __tracebackhide__ = True
+        tolerance, may_sweep = self._tolerance, self._may_sweep
+        width, height = len(self._columns), self._subject.outputs.size
+        cost = width * (18 if tolerance.free_step else 2)
+        cost += 2 * height if isinstance(mode, Reverse) else width
+        if may_sweep and (cost <= _PROBES or tolerance.is_half):
+            return False
+        budget = min(MOST_PROBES, max(3, cost // 6)) if may_sweep else MOST_PROBES
+        if not tolerance.free_step and self._prober.passes(mode, budget):
+            return True
+        if may_sweep and cost <= _CAREFUL:
+            return False
+
+        finding = self._careful.examine(mode)
+        if finding.proven:
+            return True
+        if finding.within_noise:
+            return tolerance.follows_noise or not may_sweep or cost > _LONG_SWEEP
+        self._confirm(mode, finding)
+        if self._fast_mode and not self._careful.agrees_in_norm(mode):
+            require_repeatable_values(self._subject, tolerance)
+            raise failure(
+                "precision",
+                "probes differ from finite differences, but no wrong entry could be confirmed",
+                "Set fast_mode=False to decide with the full Jacobian.",
+            )
+        return self._fast_mode
+
+    def _confirm(self, mode: Mode, finding: Finding) -> None:
+        """Fail if the entry that a residual leads to fails by itself."""
+        __tracebackhide__ = True
+        assert finding.suspect is not None and finding.rows is not None
+        subject, tolerance = self._subject, self._tolerance
+        row, column = locate(mode, tolerance, self._columns, finding.suspect, finding.rows)
+        rows, columns = subject.outputs.place(row).positions, subject.inputs.place(column).positions
+        analytical = torch.stack([mode.entries(rows, each) for each in columns], dim=1)
+        judge = Judge(mode, tolerance, rows, typical_slope(finding.suspect.estimate))
+        for problem in judge.failures(columns, analytical):
+            raise problem
+
+    @cached_property
+    def _prober(self) -> Prober:
+        return Prober(self._subject, self._tolerance, self._columns)
+
+    @cached_property
+    def _careful(self) -> CarefulProber:
+        return CarefulProber(self._subject, self._tolerance, self._columns)

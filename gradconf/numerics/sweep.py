@@ -1,0 +1,43 @@
+"""The full Jacobian, for what probes cannot decide and for what is too small to need them."""
+
+from gradconf.numerics.entries import Judge
+from gradconf.numerics.failure import CheckFailed
+from gradconf.numerics.modes import Mode, Reverse
+from gradconf.numerics.progress import with_progress
+from gradconf.numerics.space import largest
+from gradconf.numerics.tolerance import Tolerance
+
+_BLOCK = 32  # columns that are judged together; even, to keep complex elements whole
+
+
+def sweep(mode: Mode, tolerance: Tolerance, columns: range) -> None:
+    __tracebackhide__ = True
+    subject = mode.subject
+    rows = range(subject.outputs.size)
+    analytical = subject.value.new_empty((len(rows), len(columns)))
+    if isinstance(mode, Reverse):
+        for row in with_progress(rows, "backward passes"):
+            analytical[row] = mode.row(row, twice=True)[columns.start : columns.stop]
+    else:
+        for column in with_progress(columns, "forward passes"):
+            analytical[:, column - columns.start] = mode.product(subject.inputs.unit(column))
+
+    scale = largest(analytical.nan_to_num(0, 0, 0)) if tolerance.follows_noise else 0.0
+    judge = Judge(mode, tolerance, rows, scale)
+    blocks = [
+        range(start, min(start + _BLOCK, part.stop))
+        for part in subject.inputs.parts
+        if part.start in columns
+        for start in range(part.start, part.stop, _BLOCK)
+    ]
+    undecided: list[CheckFailed] = []
+    for block in with_progress(blocks, "finite differences"):
+        given = analytical[:, block.start - columns.start : block.stop - columns.start]
+        for problem in judge.failures(block, given):
+            if problem.cause == "wrong_gradient":  # it outranks a kink that came before it
+                raise problem
+            undecided.append(problem)
+        if len(undecided) >= 4:
+            break
+    if undecided:
+        raise undecided[0]
