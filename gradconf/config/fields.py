@@ -33,6 +33,7 @@ FLAG = Kind(
 )
 TOLERANCE = Kind("a number, zero or more", lambda v: _is_number(v) and v >= 0, float, float)
 STEP = Kind("a finite number above zero", lambda v: _is_number(v) and 0 < v < inf, float, float)
+NAME = Kind("a name", lambda v: isinstance(v, str) and bool(v.strip()), str.strip, str.lower)
 COUNT = Kind("a whole number, zero or more", lambda v: _is_number(v, Integral) and v >= 0, int, int)
 
 
@@ -80,6 +81,7 @@ class Settings:
     masked: bool = _setting(FLAG, False)
     use_probes: bool = _setting(FLAG, True)
     max_jacobian_entries: int = _setting(COUNT, 2**26)
+    compile_backend: str = _setting(NAME, "aot_eager")
 
     layers: tuple[Layer, ...] = field(default=(), repr=False, compare=False)
 

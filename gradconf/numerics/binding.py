@@ -22,6 +22,8 @@ class Binding:
     through a closure. `cleanup` undoes whatever is done to them.
     """
 
+    has_gradient: bool | None = None  # set where the outputs are a function's gradients
+
     def __init__(
         self,
         func: Callable[..., Any],
@@ -52,6 +54,7 @@ class Binding:
                     given.append((f"func.{name}", parameter))
 
         self.paths = [path for path, _ in given]
+        self.parameter_slots = range(self.argument_count, len(given))
         self._given = [tensor for _, tensor in given]
         self.variables = [
             slot for slot, each in enumerate(self._given) if each.requires_grad and is_float(each)
@@ -74,6 +77,11 @@ class Binding:
     def first_call(self) -> Any:
         """Call the function as the user would, and learn how it treats its arguments."""
         __tracebackhide__ = True
+        if not self.variables:
+            raise ValueError(
+                "gradcheck expects at least one input tensor to require gradient, "
+                "but none of them have requires_grad=True."
+            )
         try:
             result = self.call(self.tensors)
         except RuntimeError as error:
@@ -86,16 +94,48 @@ class Binding:
         return self.call(self.tensors) if self._keep_reached_results(result) else result
 
     def call(self, tensors: Sequence[Tensor]) -> Any:
+        """Call the function with these tensors in its slots."""
         __tracebackhide__ = True
         self.ambient.reset()
         count = self.argument_count
         passed = [each.clone() for each in tensors[:count]] if self.in_place else tensors[:count]
         arguments = passed if self._flat else tree.replace(self._arguments, iter(passed))
-        if any(tensors[slot] is not self._given[slot] for slot in range(count, len(tensors))):
+        if any(tensors[slot] is not self._given[slot] for slot in self.parameter_slots):
             assert isinstance(self.func, nn.Module)
             values = dict(zip(self._parameter_names, tensors[count:], strict=True))
             return torch.func.functional_call(self.func, values, tuple(arguments))
         return self.func(*arguments)
+
+    def gradients(
+        self,
+        outputs: Sequence[Tensor],
+        cotangents: Sequence[Tensor],
+        tensors: Sequence[Tensor],
+        slots: Sequence[int],
+        **options: Any,
+    ) -> Sequence[Tensor | None]:
+        """For each slot, the gradient of outputs that were computed from `tensors`."""
+        __tracebackhide__ = True
+        used = [pair for pair in zip(outputs, cotangents, strict=True) if pair[0].requires_grad]
+        if not used:
+            return [None] * len(slots)
+        # Beside a substitute, a closure may still hold the original: both shares count.
+        replaced = [slot for slot in slots if tensors[slot] is not self.tensors[slot]]
+        targets = [tensors[slot] for slot in slots] + [self.tensors[slot] for slot in replaced]
+        outputs, cotangents = zip(*used, strict=True)
+        found = torch.autograd.grad(
+            outputs, targets, cotangents, retain_graph=True, allow_unused=True, **options
+        )
+        total: dict[int, Tensor] = {}
+        for slot, gradient in zip((*slots, *replaced), found, strict=True):
+            if gradient is not None:
+                total[slot] = total[slot] + gradient if slot in total else gradient
+        return [total.get(slot) for slot in slots]
+
+    def strided(self, output: Tensor) -> Tensor:
+        if output.layout == torch.strided:
+            return output
+        return output.to_dense(masked_grad=self.masked)
 
     def restore(self) -> list[int]:
         """Put every tensor's values back, and return the slots that had changed."""

@@ -7,13 +7,14 @@ import torch
 from gradconf.numerics.careful import CarefulProber, Finding, typical_slope
 from gradconf.numerics.diagnosis import require_finite_values, require_repeatable_values
 from gradconf.numerics.entries import Judge
-from gradconf.numerics.failure import failure
+from gradconf.numerics.failure import GradcheckError, failure
 from gradconf.numerics.locate import locate
 from gradconf.numerics.modes import Mode, Reverse
 from gradconf.numerics.probes import MOST_PROBES, Prober
 from gradconf.numerics.subject import Subject
 from gradconf.numerics.sweep import sweep
 from gradconf.numerics.tolerance import Tolerance
+from gradconf.numerics.upstream import as_plain_call, torch_gradcheck
 
 # Costs, in passes through the function.
 _PROBES = 9
@@ -41,9 +42,38 @@ class Comparison:
             return
         require_finite_values(self._subject)
         if not self._decided_by_probes(mode):
-            self.sweep(mode)
+            self._require_room()
+            sweep(mode, self._tolerance, self._columns)
 
-    def sweep(self, mode: Mode) -> None:
+    def verify_with_torch(self, mode: Mode) -> None:
+        """Let torch give the verdict. Only the explanation of a failure is ours."""
+        __tracebackhide__ = True
+        if not self._fast_mode:
+            self._require_room()
+        tolerance, forward = self._tolerance, not isinstance(mode, Reverse)
+        try:
+            torch_gradcheck(
+                *as_plain_call(self._subject, self._columns),
+                eps=tolerance.eps,
+                atol=tolerance.atol,
+                rtol=tolerance.rtol,
+                nondet_tol=tolerance.nondet_tol,
+                check_undefined_grad=False,
+                check_forward_ad=forward,
+                check_backward_ad=not forward,
+                fast_mode=self._fast_mode,
+                masked=self._subject.binding.masked,
+            )
+        except GradcheckError as error:
+            self.verify(mode)
+            raise failure(
+                "precision",
+                f"torch's comparison fails at eps={tolerance.eps:g}, but other steps agree",
+                str(error).partition("\n")[0],
+                "Change eps, or set use_probes=True to have the step chosen for you.",
+            ) from None
+
+    def _require_room(self) -> None:
         __tracebackhide__ = True
         if self._entries > self._limit:
             require_repeatable_values(self._subject, self._tolerance)
@@ -53,7 +83,6 @@ class Comparison:
                 f"The limit is max_jacobian_entries={self._limit:,}.",
                 "Use smaller inputs, raise the limit, or set fast_mode=True for a weaker verdict.",
             )
-        sweep(mode, self._tolerance, self._columns)
 
     def _decided_by_probes(self, mode: Mode) -> bool:
         __tracebackhide__ = True

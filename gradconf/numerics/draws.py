@@ -27,9 +27,9 @@ def _pool() -> Tensor:
 class Draws:
     """Values with random signs and magnitudes uniform in [0.5, 1]. Never write to them."""
 
-    def __init__(self, device: torch.device) -> None:
+    def __init__(self, device: torch.device, stream: int = 0) -> None:
         self._device = device
-        self._used = 0
+        self._used = stream * (_POOL // 8 + 1)
 
     def vector(self, count: int) -> Tensor:
         start, self._used = self._used, self._used + count

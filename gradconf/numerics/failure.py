@@ -49,13 +49,12 @@ def failure(cause: Cause, headline: str, *details: str, **fields: Any) -> CheckF
     return CheckFailed(cause, "\n  ".join((headline, *filter(None, details))), **fields)
 
 
-def unsupported(what: str, error: Exception, operator: str | None = None) -> CheckFailed:
-    """The function raised `error` when it was asked for `what`."""
-    lines = [line.strip() for line in str(error).splitlines() if line.strip()]
-    quoted = f"{type(error).__name__}: {lines[0][:300] if lines else ''}"
-    kind = CheckNotImplemented if isinstance(error, NotImplementedError) else CheckFailed
-    text = f"{operator or 'the function'} does not support {what}\n  {quoted}"
-    return kind("unsupported", text, operator=operator)
+def overwritten(what: str) -> CheckFailed:
+    return failure(
+        "mutation",
+        f"backward overwrote {what}",
+        "Other parts of a graph may share that tensor. Clone it before writing to it.",
+    )
 
 
 def element(path: str, index: tuple[int, ...]) -> str:

@@ -27,7 +27,6 @@ def edges_behind(outputs: Iterable[Tensor]) -> Iterator[Edge]:
                 waiting.append(following)
 
 
-def custom_functions(outputs: Iterable[Tensor]) -> list[Any]:
-    """The `autograd.Function` classes that produced `outputs`, first applied first."""
-    found = [getattr(node, "_forward_cls", None) for node, _ in edges_behind(outputs)]
-    return list(dict.fromkeys(filter(None, reversed(found))))
+def custom_nodes(outputs: Iterable[Tensor]) -> set[Any]:
+    """The nodes behind `outputs` whose backward is an `autograd.Function`'s."""
+    return {node for node, _ in edges_behind(outputs) if hasattr(node, "_forward_cls")}

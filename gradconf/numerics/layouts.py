@@ -1,7 +1,11 @@
 """How tensors lie in memory."""
 
+from math import nan
+
 import torch
 from torch import Tensor
+
+from gradconf.numerics.space import is_float
 
 
 def storage_of(tensor: Tensor) -> int:
@@ -52,3 +56,39 @@ class SparseForm:
     def counted(self, gradient: Tensor) -> Tensor:
         """A gradient without the elements that do not count."""
         return self.leaf(gradient.detach().to_dense()).detach().to_dense()
+
+
+def strided_with_gaps(tensor: Tensor) -> Tensor:
+    spread = torch.stack([tensor, _poison(tensor)], dim=-1)
+    return spread[..., 0]
+
+
+def transposed(tensor: Tensor) -> Tensor:
+    order = list(range(tensor.dim()))[::-1]
+    return tensor.permute(order).contiguous().permute(order)
+
+
+def with_offset(tensor: Tensor) -> Tensor:
+    return torch.stack([_poison(tensor), tensor]).contiguous()[1]
+
+
+def channels_last(tensor: Tensor) -> Tensor:
+    formats = {4: torch.channels_last, 5: torch.channels_last_3d}
+    return tensor.contiguous(memory_format=formats.get(tensor.dim(), torch.contiguous_format))
+
+
+def first_expanded(tensor: Tensor) -> Tensor:
+    """The first element everywhere, with stride 0, in memory that a careless kernel may overrun."""
+    memory = _poison(tensor).reshape(-1).clone()
+    memory[:1] = tensor.reshape(-1)[:1]
+    return memory.as_strided(tensor.shape, [0] * tensor.dim())
+
+
+def _poison(tensor: Tensor) -> Tensor:
+    """Values that show when they are read. Integers stay in range, since they may be indices."""
+    if is_float(tensor):
+        return torch.full_like(tensor, nan)
+    if tensor.dtype == torch.bool:
+        return ~tensor
+    low, high = tensor.min(), tensor.max()
+    return torch.where(tensor == low, high, low)

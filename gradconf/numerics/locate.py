@@ -35,7 +35,7 @@ def _find_row(mode: Reverse, suspect: Measured, rows: Tensor) -> int:
         analytical = mode.product(output, weights).dot(suspect.direction)
         return float(analytical - given.dot(suspect.estimate.slope[chosen]))
 
-    return int(rows[_halve(range(len(rows)), residual)])
+    return int(rows[halve(range(len(rows)), residual)])
 
 
 def _find_column(
@@ -61,10 +61,10 @@ def _find_column(
             analytical = mode.product(part)[row]
         return float(analytical - stencil.slope(subject, part)[0][row])
 
-    return _halve(columns, residual)
+    return halve(columns, residual)
 
 
-def _halve(span: range, residual: Callable[[range], float]) -> int:
+def halve(span: range, residual: Callable[[range], float]) -> int:
     def size(half: range) -> float:
         found = residual(half)
         return inf if isnan(found) else abs(found)

@@ -1,15 +1,15 @@
 """The two ways in which autograd multiplies by the Jacobian."""
 
 import warnings
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
+from functools import cache
 from math import inf
 
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from gradconf.numerics.failure import failure
+from gradconf.numerics.failure import failure, overwritten
 from gradconf.numerics.space import largest
 from gradconf.numerics.subject import Subject
 
@@ -31,7 +31,10 @@ class Reverse:
         gradient = subject.flatten_gradients(gradients)
         if twice:
             again = self.product(output, weights)
-            require_repeatable(f"backward passes from {part.path}", gradient, again, self._nondet_tol)
+            if not torch.equal(gradient, again):
+                require_inputs_intact(subject)
+                what = f"backward passes from {part.path}"
+                require_repeatable(what, gradient, again, self._nondet_tol)
         return gradient
 
     def row(self, position: int, *, twice: bool = False) -> Tensor:
@@ -52,7 +55,7 @@ class Forward:
 
     def __init__(self, subject: Subject) -> None:
         self.subject = subject
-        self._captured: list[int] | None = None  # known after the first evaluation
+        self.captured: list[int] | None = None  # known after the first evaluation
         self._needs_history = False
 
     def product(self, direction: Tensor) -> Tensor:
@@ -68,7 +71,8 @@ class Forward:
         """The outputs' tangents. An input whose tangent is `None` is passed as a plain tensor."""
         __tracebackhide__ = True
         subject, binding = self.subject, self.subject.binding
-        with dual_level():
+        load_forward_ad()
+        with forward_ad.dual_level():
             duals = {
                 slot: self._dual(slot, tangent)
                 for slot, tangent in zip(binding.variables, tangents, strict=True)
@@ -80,9 +84,9 @@ class Forward:
                     raise
                 self._needs_history = True  # the function takes a gradient itself
             else:
-                if self._captured is None:
-                    self._captured = binding.reached_directly(result, binding.variables)
-                    if self._captured:
+                if self.captured is None:
+                    self.captured = binding.reached_directly(result, binding.variables)
+                    if self.captured:
                         result = None
                 if result is not None:
                     return [forward_ad.unpack_dual(each).tangent for each in subject.pick(result)]
@@ -94,7 +98,7 @@ class Forward:
         if tangent is None:
             return plain
         dual: Tensor = forward_ad.make_dual(plain, tangent)
-        if slot not in (self._captured or ()):
+        if slot not in (self.captured or ()):
             return dual
         # A closure holds this very tensor, which can only gain a tangent through a write.
         self.subject.forget_results()
@@ -103,26 +107,25 @@ class Forward:
 
 
 Mode = Reverse | Forward
-_forward_ad_loaded = False
 
 
-@contextmanager
-def dual_level() -> Iterator[None]:
-    global _forward_ad_loaded
-    with forward_ad.dual_level():
-        if not _forward_ad_loaded:
-            # The first dual number makes torch script its own rules, which warns.
-            with warnings.catch_warnings():
-                warnings.filterwarnings("ignore", message=r".*torch\.jit\.script")
-                forward_ad.make_dual(torch.zeros(()), torch.zeros(()))
-            _forward_ad_loaded = True
-        yield
+@cache
+def load_forward_ad() -> None:
+    """The first dual number makes torch script its own rules, which warns."""
+    with warnings.catch_warnings(), forward_ad.dual_level():
+        warnings.filterwarnings("ignore", message=r".*torch\.jit\.script")
+        forward_ad.make_dual(torch.zeros(()), torch.zeros(()))
+
+
+def require_inputs_intact(subject: Subject) -> None:
+    __tracebackhide__ = True
+    for slot in subject.binding.restore():
+        subject.forget_results()
+        raise overwritten(subject.binding.paths[slot])
 
 
 def require_repeatable(what: str, first: Tensor, second: Tensor, nondet_tol: float) -> None:
     __tracebackhide__ = True
-    if torch.equal(first, second):
-        return
     same = (first == second) | (first.isnan() & second.isnan())
     spread = largest((first - second).nan_to_num(inf, inf, inf).masked_fill(same, 0))
     if spread > nondet_tol:

@@ -13,15 +13,16 @@ class AmbientState:
     def __init__(
         self, devices: set[torch.device], generators: Iterable[Generator], module: nn.Module | None
     ) -> None:
-        self._resets: list[Callable[[], object]] = [
-            partial(generator.set_state, generator.get_state())
-            for generator in (torch.default_generator, *generators)
+        streams: list[tuple[Callable[[], Tensor], Callable[[Tensor], object]]] = [
+            (each.get_state, each.set_state) for each in (torch.default_generator, *generators)
         ]
         for device in devices:
             backend = getattr(torch, device.type, None)
             if backend is not None and hasattr(backend, "get_rng_state"):
-                state = backend.get_rng_state(device)
-                self._resets.append(partial(backend.set_rng_state, state, device))
+                write = partial(backend.set_rng_state, device=device)
+                streams.append((partial(backend.get_rng_state, device), write))
+        self._states = {read: read() for read, _ in streams}
+        self._resets = [partial(write, self._states[read]) for read, write in streams]
         for owner in module.modules() if module is not None else ():
             for name, buffer in owner.named_buffers(recurse=False):
                 if buffer.layout == torch.strided and not nn.parameter.is_lazy(buffer):
@@ -31,6 +32,10 @@ class AmbientState:
     def reset(self) -> None:
         for reset in self._resets:
             reset()
+
+    def has_drawn(self) -> bool:
+        """Whether a random number was drawn since the last reset."""
+        return any(not torch.equal(read(), state) for read, state in self._states.items())
 
 
 def _reset_buffer(owner: nn.Module, name: str, buffer: Tensor, saved: Tensor) -> None:

@@ -16,14 +16,9 @@ from gradconf.numerics.space import Space, dense, is_float
 class Subject:
     def __init__(self, binding: Binding) -> None:
         __tracebackhide__ = True
-        if not binding.variables:
-            raise ValueError(
-                "gradcheck expects at least one input tensor to require gradient, "
-                "but none of them have requires_grad=True."
-            )
         self.binding = binding
         self.last_error: Exception | None = None  # the latest, from a point near the inputs
-        found = self._tensors(binding.first_call(), "output")
+        found = tree.tensors_in(binding.first_call(), "output")
         self.leaves = [binding.tensors[slot] for slot in binding.variables]
         self._memory = [leaf.data for leaf in self.leaves]
         self._values = [
@@ -39,7 +34,7 @@ class Subject:
         self.differentiable = bool(paths)
         paths = paths or floats
         self._picked = [list(found).index(path) for path in paths]
-        self._results: list[Tensor] | None = [self._strided(found[path]) for path in paths]
+        self._results: list[Tensor] | None = [self.binding.strided(found[path]) for path in paths]
         self.outputs = Space(paths, self._results, device)
         self.value = self.outputs.flatten(self._results)
 
@@ -63,14 +58,6 @@ class Subject:
     def forget_results(self) -> None:
         self._results = None
 
-    @cached_property
-    def captured(self) -> list[int]:
-        """The slots of inputs that the function also reaches through a closure."""
-        slots = self.binding.variables
-        fresh = [leaf.detach().requires_grad_() for leaf in self.leaves]
-        result = self.binding.call(self.substituting(dict(zip(slots, fresh, strict=True))))
-        return self.binding.reached_directly(result, slots)
-
     def substituting(self, substitutes: dict[int, Tensor]) -> list[Tensor]:
         return [substitutes.get(slot, each) for slot, each in enumerate(self.binding.tensors)]
 
@@ -80,8 +67,8 @@ class Subject:
         return self.pick(self.binding.call(tensors))
 
     def pick(self, result: Any) -> list[Tensor]:
-        found = [result] if isinstance(result, Tensor) else [*self._tensors(result, "").values()]
-        return [self._strided(found[position]) for position in self._picked]
+        found = list(tree.tensors_in(result, "").values())
+        return [self.binding.strided(found[position]) for position in self._picked]
 
     def around(self, direction: Tensor, steps: Sequence[float]) -> list[Tensor]:
         """The values at `point + step * direction`. NaN where the function refuses a point."""
@@ -94,23 +81,12 @@ class Subject:
                     memory.copy_(values)
 
     def pull_back(
-        self,
-        results: Sequence[Tensor],
-        cotangents: Sequence[Tensor | None],
-        leaves: Sequence[Tensor] | None = None,
-        **options: Any,
+        self, results: Sequence[Tensor], cotangents: Sequence[Tensor], **options: Any
     ) -> Sequence[Tensor | None]:
-        """One backward pass. Outputs whose cotangent is `None` take no part."""
+        """One backward pass to the user's inputs."""
         __tracebackhide__ = True
-        leaves = self.leaves if leaves is None else leaves
-        pairs = zip(results, cotangents, strict=True)
-        used = [(each, given) for each, given in pairs if given is not None and each.requires_grad]
-        if not used:
-            return [None] * len(leaves)
-        outputs, given = zip(*used, strict=True)
-        return torch.autograd.grad(
-            outputs, leaves, given, retain_graph=True, allow_unused=True, **options
-        )
+        binding = self.binding
+        return binding.gradients(results, cotangents, binding.tensors, binding.variables, **options)
 
     def flatten_gradients(self, gradients: Sequence[Tensor | None]) -> Tensor:
         if sparse := self.binding.sparse:
@@ -138,11 +114,3 @@ class Subject:
             return torch.full_like(self.value, nan)
         return value
 
-    def _strided(self, output: Tensor) -> Tensor:
-        if output.layout == torch.strided:
-            return output
-        return output.to_dense(masked_grad=self.binding.masked)
-
-    @staticmethod
-    def _tensors(result: Any, root: str) -> dict[str, Tensor]:
-        return {root: result} if isinstance(result, Tensor) else tree.tensors_in(result, root)

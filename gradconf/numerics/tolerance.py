@@ -6,6 +6,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from gradconf.numerics.space import largest
+
 MARGIN = 4  # an error estimate is multiplied by this before anything is concluded from it
 RESOLVED = 0.005  # the greatest relative error at which a single-precision difference can pass
 
@@ -42,6 +44,15 @@ class Tolerance(NamedTuple):
 
     def allowed(self, magnitude: Tensor) -> Tensor:
         return self.atol + self.rtol * magnitude
+
+    def between_runs(self, expected: Tensor, *, tight: bool) -> Tensor:
+        """How far two computations of the same numbers may differ. `tight` is `allclose`."""
+        size = expected.abs().nan_to_num(0, 0, 0)
+        if tight and self.is_double:
+            return 1e-8 + 1e-5 * size + self.nondet_tol
+        # Another order of summation moves small elements by the rounding of the large ones.
+        rounding = min(1000 * self.roundoff, 0.05) * largest(size)
+        return self.allowed(size) + (rounding + self.nondet_tol)
 
     def smallest_fault(self, is_complex: bool) -> float:
         """The least that a wrong entry is off in its real or its imaginary part."""

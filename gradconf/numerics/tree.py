@@ -12,6 +12,10 @@ from torch import Generator, Tensor
 _PLAIN = frozenset((int, float, bool, complex, str, type(None)))
 
 
+class Named(dict[str, Any]):
+    """A result whose keys are whole paths."""
+
+
 def find(tree: object, path: str, parents: tuple[int, ...] = ()) -> Iterator[tuple[str, Any]]:
     """Every tensor and generator, with its path as the user would write it."""
     if isinstance(tree, Tensor | Generator):
@@ -23,6 +27,10 @@ def find(tree: object, path: str, parents: tuple[int, ...] = ()) -> Iterator[tup
 
 
 def tensors_in(tree: object, path: str) -> dict[str, Tensor]:
+    if isinstance(tree, Tensor):
+        return {path: tree}
+    if isinstance(tree, Named):
+        return {where: leaf for where, leaf in tree.items() if leaf is not None}
     return {where: leaf for where, leaf in find(tree, path) if isinstance(leaf, Tensor)}
 
 

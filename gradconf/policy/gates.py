@@ -68,11 +68,13 @@ class Gates:
             self._note_known(check, rule)
         return error is None or bool(absorbing)
 
-    def record_survey(self, check: str, error: Exception, cause: str, signature: str) -> None:
-        """Note a failure of a check that is off, unless it is already known."""
-        if self._test and self._ledger and not self._absorbing(check, error):
-            finding = json.dumps([check, cause, signature, self._test.test_id])
+    def record_survey(self, check: str, error: Exception | None, seconds: float) -> bool:
+        """Note how a check would fail under strict, unless that is known. The call goes on."""
+        if error and self._test and self._ledger and not self._absorbing(check, error):
+            cause, operator = getattr(error, "cause", "error"), getattr(error, "operator", None)
+            finding = json.dumps([check, cause, operator, self._test.test_id])
             self._ledger.notes[properties.SURVEY, finding] = None
+        return True
 
     def _absorbing(self, check: str, error: Exception) -> list[Rule]:
         message = str(error)

@@ -1,0 +1,32 @@
+"""Forward mode over a batch of tangents equals one pass for each."""
+
+import warnings
+from math import inf
+
+from gradconf.checks.call import Call
+from gradconf.numerics.failure import GradcheckError, failure
+from gradconf.numerics.unsupported import unsupported
+from gradconf.numerics.upstream import as_plain_call, torch_gradcheck
+
+
+def run(call: Call) -> None:
+    __tracebackhide__ = True
+    if not call.argument_columns:
+        return
+    warnings.filterwarnings("ignore", "Input #.* is not a double precision")
+    try:
+        # Torch offers this check only together with a comparison, which the tolerance disarms.
+        torch_gradcheck(
+            *as_plain_call(call.subject, call.argument_columns),
+            atol=inf,
+            eps=call.settings.eps if call.tolerance.is_double else 1e-3,
+            fast_mode=True,
+            check_forward_ad=True,
+            check_backward_ad=False,
+            check_undefined_grad=False,
+            check_batched_forward_grad=True,
+        )
+    except GradcheckError as error:
+        if error.__cause__ is not None:
+            raise unsupported("batched tangents (vmap)", error.__cause__) from error
+        raise failure("wrong_gradient", "a tangent changes when the tangents are batched") from None

@@ -1,0 +1,166 @@
+"""What the checks of one call share."""
+
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from functools import cached_property
+from math import inf
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from gradconf.config.fields import Settings
+from gradconf.numerics.binding import Binding
+from gradconf.numerics.comparison import Comparison
+from gradconf.numerics.draws import Draws
+from gradconf.numerics.failure import element, failure
+from gradconf.numerics.modes import Forward, Mode, Reverse, require_repeatable
+from gradconf.numerics.space import Space
+from gradconf.numerics.subject import Subject
+from gradconf.numerics.tolerance import Tolerance
+
+
+class Request(NamedTuple):
+    """What the user asked to have checked."""
+
+    func: Callable[..., Any]
+    inputs: Any
+    bind: Callable[..., Binding] = Binding
+
+
+class Run(NamedTuple):
+    """One forward and one backward pass."""
+
+    value: Tensor
+    gradient: Tensor
+    is_random: bool = False
+
+
+class Call:
+    """`usable` names the checks that are on and not known to fail: others may build on them."""
+
+    def __init__(
+        self, request: Request, settings: Settings, usable: set[str], cleanup: ExitStack
+    ) -> None:
+        __tracebackhide__ = True
+        self.request = request
+        self.settings = settings
+        self.usable = usable
+        self.binding = request.bind(
+            request.func,
+            request.inputs,
+            cleanup,
+            masked=settings.masked,
+            parameters=settings.check_parameters,
+        )
+        self.subject = subject = Subject(self.binding)
+        chosen = frozenset(settings.changes().keys() & {"eps", "atol", "rtol"})
+        self.tolerance = Tolerance(
+            settings.eps, settings.atol, settings.rtol, settings.nondet_tol, subject.dtype, chosen
+        )
+        self.reverse = Reverse(subject, settings.nondet_tol)
+        self.forward = Forward(subject)
+        self.draws = Draws(subject.inputs.device, stream=2)
+
+        count = len(self.binding.parameter_slots)
+        split = subject.inputs.parts[-count].start if count else subject.inputs.size
+        self.argument_columns = range(split)
+        self.parameter_columns = range(split, subject.inputs.size)
+        self._comparisons: dict[range, Comparison] = {}
+
+    def compare_jacobians(self, mode: Mode, columns: range) -> None:
+        __tracebackhide__ = True
+        settings = self.settings
+        if columns not in self._comparisons:
+            self._comparisons[columns] = Comparison(
+                self.subject,
+                self.tolerance,
+                columns,
+                settings.max_jacobian_entries,
+                settings.fast_mode,
+            )
+        if settings.use_probes:
+            self._comparisons[columns].verify(mode)
+        elif columns:
+            self._comparisons[columns].verify_with_torch(mode)
+
+    @cached_property
+    def cotangents(self) -> list[Tensor]:
+        """One for each output, shared by the plain run and its variants. Pass on copies."""
+        return self.draws.tensors(self.subject.outputs)
+
+    @cached_property
+    def plain(self) -> Run:
+        """The run on the user's own tensors, to which variants are compared."""
+        return Run(self.subject.value, self.gradient([each.clone() for each in self.cotangents]))
+
+    def gradient(self, cotangents: Sequence[Tensor]) -> Tensor:
+        subject = self.subject
+        return subject.flatten_gradients(subject.pull_back(subject.results, cotangents))
+
+    def variant(self, substitutes: dict[int, Tensor]) -> Run:
+        """A run with other tensors in some slots. Frozen ones get a zero gradient."""
+        subject, binding = self.subject, self.binding
+        tensors = subject.substituting(substitutes)
+        results = subject.run(tensors)
+        slots = [slot for slot in binding.variables if tensors[slot].requires_grad]
+        cotangents = [each.clone() for each in self.cotangents]
+        value = subject.outputs.flatten(results)
+        found = dict(zip(slots, binding.gradients(results, cotangents, tensors, slots), strict=True))
+        gradient = subject.flatten_gradients([found.get(slot) for slot in binding.variables])
+        return Run(value, gradient, binding.ambient.has_drawn())
+
+    def require_same_run(self, run: Run, when: str) -> None:
+        __tracebackhide__ = True
+        if run.is_random and not torch.equal(run.value, self.plain.value):
+            return  # another layout or kernel deals out random numbers in another order
+        self.require_same(run.value, self.plain.value, self.subject.outputs, "{}", when)
+        self.require_same_gradient(run.gradient, self.plain.gradient, when)
+
+    def require_same_gradient(
+        self, actual: Tensor, expected: Tensor, when: str, *, tight: bool = False
+    ) -> None:
+        __tracebackhide__ = True
+        inputs = self.subject.inputs
+        self.require_same(actual, expected, inputs, "the gradient of {}", when, tight=tight)
+
+    def require_same(
+        self,
+        actual: Tensor,
+        expected: Tensor,
+        space: Space,
+        what: str,
+        when: str,
+        *,
+        tight: bool = False,
+    ) -> None:
+        """Fail if `what`, a template for an element of `space`, changes `when` something is so."""
+        __tracebackhide__ = True
+        if actual.shape != expected.shape:
+            raise failure("wrong_gradient", f"the outputs change their shape {when}")
+        if torch.equal(actual, expected):
+            return
+        allowed = self.tolerance.between_runs(expected, tight=tight)
+        same = (actual == expected) | (actual.isnan() & expected.isnan())
+        excess = ((actual - expected).abs() - allowed).nan_to_num(inf, inf).masked_fill(same, 0)
+        worst = int(excess.argmax())
+        if excess[worst] <= 0:
+            return
+        self._require_steady(float(allowed[worst]))
+        place = space.place(worst)
+        side = "input" if space is self.subject.inputs else "output"
+        raise failure(
+            "wrong_gradient",
+            f"{what.format(element(place.path, place.element))} changes {when}",
+            f"then       {float(actual[worst]):.6g}",
+            f"otherwise  {float(expected[worst]):.6g}",
+            f"allowed difference {float(allowed[worst]):.1e}",
+            **{side: place.path, f"{side}_index": place.element},
+        )
+
+    def _require_steady(self, allowed: float) -> None:
+        """A difference means nothing if the plain run differs as much from itself."""
+        __tracebackhide__ = True
+        again = self.subject.outputs.flatten(self.subject.run(self.binding.tensors))
+        limit = max(allowed / 4, self.tolerance.nondet_tol)
+        require_repeatable("calls with the same inputs", self.subject.value, again, limit)

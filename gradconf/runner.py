@@ -1,0 +1,133 @@
+"""Running the checks of one call: resolve once, gate, run, explain."""
+
+import os
+import warnings
+from collections.abc import Callable, Collection, Iterator
+from contextlib import ExitStack, contextmanager
+from threading import RLock
+from time import perf_counter
+
+import torch
+
+from gradconf.checks import load
+from gradconf.checks.call import Call, Request
+from gradconf.config import stack
+from gradconf.config.errors import ConfigError
+from gradconf.config.fields import CHECKS, NEEDS, Layer, Settings, resolve
+from gradconf.numerics.failure import CheckFailed
+from gradconf.policy.approvals import PolicyError
+from gradconf.policy.gates import Gates
+
+_SURVEY = Layer({"strict": True}, "--gradconf-survey")
+_lock = RLock()  # forward AD's dual level and the random state are global
+
+
+def _renew_lock() -> None:
+    global _lock
+    _lock = RLock()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_renew_lock)
+
+
+def verdict(
+    request: Request, arguments: Layer, inapplicable: Collection[str], raise_exception: bool
+) -> bool:
+    __tracebackhide__ = True
+    test = stack.running_test()
+    frames = stack.frames_of(test)
+    layers = (*stack.layers_of(test, frames), arguments)
+    settings = _with_a_mode(resolve(layers))
+    gates = Gates(test, frames)
+    if not isinstance(request.func, torch.nn.Module):
+        inapplicable = (*inapplicable, "parameters")
+    checks = gates.admit(settings, inapplicable)
+    if not checks:
+        gates.nothing_to_check(can_wait=raise_exception)
+        return True
+    try:
+        _run(request, settings, checks, gates, gates.record)
+    except CheckFailed as error:
+        if raise_exception or error.cause in ("unsupported", "too_large"):
+            raise error.with_traceback(None) from error.__cause__  # point at the user's line
+        return False
+    if test is not None and test.surveying:
+        above = len(test.project.layers)
+        strict = _with_a_mode(resolve((*layers[:above], _SURVEY, *layers[above:])))
+        checks = [each for each in strict.checks if gates.allows(each) and each not in inapplicable]
+        _run(request, strict, checks, gates, gates.record_survey)
+    return True
+
+
+def _with_a_mode(settings: Settings) -> Settings:
+    """Turning reverse mode off asks for forward mode, unless that is turned off too."""
+    if settings.check_backward_ad or settings.check_forward_ad:
+        return settings
+    source = f"check_backward_ad=False, from {settings.source('check_backward_ad')}"
+    if "check_forward_ad" in settings.changes():
+        raise ConfigError(
+            f"no mode is left to check: {source}; check_forward_ad=False, from "
+            f"{settings.source('check_forward_ad')}. Turn one of the two on"
+        )
+    return resolve((*settings.layers, Layer({"check_forward_ad": True}, source)))
+
+
+def _run(
+    request: Request,
+    settings: Settings,
+    checks: list[str],
+    gates: Gates,
+    goes_on: Callable[[str, Exception | None, float], bool],
+) -> None:
+    __tracebackhide__ = True
+    doubtful = gates.crashing.keys() | (gates.marked_broken.keys() - checks)
+    usable = {check for check in settings.checks if not {check, NEEDS.get(check)} & doubtful}
+    missing: set[str] = set()
+    with _isolated() as cleanup:
+        started = perf_counter()
+        call = Call(request, settings, usable, cleanup)
+        for check in checks:
+            if NEEDS.get(check) in missing:
+                continue
+            error = _attempt(check, call)
+            if not goes_on(check, error, perf_counter() - started):
+                assert error is not None
+                raise error
+            if error is not None:
+                usable.discard(check)
+                if getattr(error, "cause", "unsupported") == "unsupported":
+                    missing.add(check)
+            started = perf_counter()
+
+
+def _attempt(check: str, call: Call) -> Exception | None:
+    __tracebackhide__ = True
+    try:
+        load(check)(call)
+    except (ConfigError, PolicyError):
+        raise
+    except CheckFailed as error:
+        error.check = check
+        if error.cause == "unsupported":
+            setting = CHECKS[check]
+            error.text += (
+                f"\n  Asked for by {setting}=True, from {call.settings.source(setting)}"
+                f'\n  To opt out: @gradconf.disable("{check}"), or pass {setting}=False'
+            )
+        return error
+    except Exception as error:
+        return error
+    return None
+
+
+@contextmanager
+def _isolated() -> Iterator[ExitStack]:
+    with (
+        _lock,
+        warnings.catch_warnings(),
+        torch.inference_mode(False),
+        torch.enable_grad(),
+        ExitStack() as cleanup,
+    ):
+        yield cleanup

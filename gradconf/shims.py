@@ -1,0 +1,99 @@
+"""`gradcheck` and `gradgradcheck`: torch's signatures, with defaults from the scope."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from gradconf.checks import FIRST_ORDER_ONLY
+from gradconf.checks.call import Request
+from gradconf.config.errors import ConfigError
+from gradconf.config.fields import make_layer
+from gradconf.config.scope import caller
+from gradconf.numerics.gradient_binding import GradientBinding
+from gradconf.runner import verdict
+
+
+def gradcheck(
+    func: Callable[..., Any],
+    inputs: Any,
+    *,
+    eps: float | None = None,
+    atol: float | None = None,
+    rtol: float | None = None,
+    raise_exception: bool | None = None,
+    nondet_tol: float | None = None,
+    check_undefined_grad: bool | None = None,
+    check_grad_dtypes: bool | None = None,
+    check_batched_grad: bool | None = None,
+    check_batched_forward_grad: bool | None = None,
+    check_forward_ad: bool | None = None,
+    check_backward_ad: bool | None = None,
+    fast_mode: bool | None = None,
+    masked: bool | None = None,
+    **settings: bool | int | str | None,
+) -> bool:
+    """Check the derivatives of `func(*inputs)` against finite differences.
+
+    An option left at `None` comes from the scope. Every other setting is a keyword too, such as
+    `check_noncontiguous=True`. Raises `CheckFailed`, or returns `False` if asked not to raise.
+    """
+    options = _given(locals())
+    __tracebackhide__ = True
+    arguments = make_layer(options, caller("gradcheck"))
+    return verdict(Request(func, inputs), arguments, (), _raises(raise_exception))
+
+
+def gradgradcheck(
+    func: Callable[..., Any],
+    inputs: Any,
+    grad_outputs: Any = None,
+    *,
+    eps: float | None = None,
+    atol: float | None = None,
+    rtol: float | None = None,
+    gen_non_contig_grad_outputs: bool | None = None,
+    raise_exception: bool | None = None,
+    nondet_tol: float | None = None,
+    check_undefined_grad: bool | None = None,
+    check_grad_dtypes: bool | None = None,
+    check_batched_grad: bool | None = None,
+    check_fwd_over_rev: bool | None = None,
+    check_rev_over_rev: bool | None = None,
+    fast_mode: bool | None = None,
+    masked: bool | None = None,
+    **settings: bool | int | str | None,
+) -> bool:
+    """Check the derivatives of the backward pass of `func`, as `gradcheck` does those of `func`.
+
+    It never compares the backward pass with the function: use `gradcheck` as well.
+    """
+    options = _given(locals())
+    __tracebackhide__ = True
+    source = caller("gradgradcheck")
+    if check_undefined_grad and check_rev_over_rev is False:
+        raise ConfigError(
+            f"{source}: check_undefined_grad=True needs check_rev_over_rev, "
+            "which is set to False in the same place. Remove one of the two"
+        )
+    with_gaps = bool(gen_non_contig_grad_outputs)
+    bind = partial(GradientBinding, grad_outputs=grad_outputs, with_gaps=with_gaps)
+    request, arguments = Request(func, inputs, bind), make_layer(options, source)
+    return verdict(request, arguments, FIRST_ORDER_ONLY, _raises(raise_exception))
+
+
+_NO_SETTINGS = ("func", "inputs", "grad_outputs", "gen_non_contig_grad_outputs", "raise_exception")
+_RENAMED = {"check_fwd_over_rev": "check_forward_ad", "check_rev_over_rev": "check_backward_ad"}
+
+
+def _given(arguments: dict[str, Any]) -> dict[str, Any]:
+    """The settings among a shim's arguments."""
+    named = {
+        _RENAMED.get(name, name): value
+        for name, value in arguments.items()
+        if value is not None and name not in _NO_SETTINGS
+    }
+    return {**named.pop("settings"), **named}
+
+
+def _raises(raise_exception: bool | None) -> bool:
+    return raise_exception is None or bool(raise_exception)
