@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from gradconf.checks.call import Call
-from gradconf.numerics.failure import failure
+from gradconf.numerics.failure import CheckFailed, failure
 from gradconf.numerics.space import dense
 from gradconf.numerics.unsupported import is_refusal, unsupported
 
@@ -12,15 +12,17 @@ from gradconf.numerics.unsupported import is_refusal, unsupported
 def run(call: Call) -> None:
     __tracebackhide__ = True
     try:
+        if problem := _fault_at_zero(call):
+            call.comparison(call.argument_columns).search(call.reverse)  # an entry says more
+            raise problem
         call.compare_jacobians(call.reverse, call.argument_columns)
-        _require_zero_for_zero(call)
     except RuntimeError as error:
         if is_refusal(error):
             raise unsupported("reverse-mode AD", error) from error
         raise
 
 
-def _require_zero_for_zero(call: Call) -> None:
+def _fault_at_zero(call: Call) -> CheckFailed | None:
     """A Jacobian says all about a backward only if that is linear in `grad_output`."""
     __tracebackhide__ = True
     subject = call.subject
@@ -30,19 +32,20 @@ def _require_zero_for_zero(call: Call) -> None:
         if gradient is None:
             continue
         if gradient.layout != torch.strided and _form(gradient) != _form(leaf):
-            raise failure(
+            return failure(
                 "wrong_gradient",
                 f"the gradient of {part.path} is {_form(gradient)}, but it is {_form(leaf)}",
                 input=part.path,
             )
         values = dense(gradient)
         if values.any() and not (call.settings.masked and (values.abs() <= 1e-8).all()):
-            raise failure(
+            return failure(
                 "wrong_gradient",
                 f"the gradient of {part.path} is not zero when grad_output is",
                 "Hint: backward must multiply by grad_output.",
                 input=part.path,
             )
+    return None
 
 
 def _form(tensor: Tensor) -> str:

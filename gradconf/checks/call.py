@@ -68,21 +68,19 @@ class Call:
         self.parameter_columns = range(split, subject.inputs.size)
         self._comparisons: dict[range, Comparison] = {}
 
+    def comparison(self, columns: range) -> Comparison:
+        if columns not in self._comparisons:
+            limit, fast_mode = self.settings.max_jacobian_entries, self.settings.fast_mode
+            comparison = Comparison(self.subject, self.tolerance, columns, limit, fast_mode)
+            self._comparisons[columns] = comparison
+        return self._comparisons[columns]
+
     def compare_jacobians(self, mode: Mode, columns: range) -> None:
         __tracebackhide__ = True
-        settings = self.settings
-        if columns not in self._comparisons:
-            self._comparisons[columns] = Comparison(
-                self.subject,
-                self.tolerance,
-                columns,
-                settings.max_jacobian_entries,
-                settings.fast_mode,
-            )
-        if settings.use_probes:
-            self._comparisons[columns].verify(mode)
+        if self.settings.use_probes:
+            self.comparison(columns).verify(mode)
         elif columns:
-            self._comparisons[columns].verify_with_torch(mode)
+            self.comparison(columns).verify_with_torch(mode)
 
     @cached_property
     def cotangents(self) -> list[Tensor]:

@@ -86,8 +86,8 @@ def running_case(case: TestCase) -> Iterator[None]:
     test.begin()
     try:
         try:
-            test.project = find_project(file.parent, Path.cwd())
-            test.test_id = test.project.test_id(file, f"{type(case).__name__}::{name}")
+            project = find_project(file.parent, Path.cwd())
+            test.locate(project, file, f"{type(case).__name__}::{name}")
             test.frames += [scope.open() for scope in class_scopes(type(case))]
         except Exception as error:
             with _refusing(case, error):

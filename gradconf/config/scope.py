@@ -40,6 +40,8 @@ class Scope:
 def caller(name: str) -> str:
     """Describe the place that called the public function `name`."""
     frame = sys._getframe(2)
+    if frame.f_code.co_name == "stand_in" and frame.f_back:  # for torch's checker, when adopted
+        frame = frame.f_back
     return f"{name}() at {frame.f_code.co_filename}:{frame.f_lineno}"
 
 

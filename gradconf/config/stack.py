@@ -2,6 +2,8 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from contextvars import ContextVar, Token
+from functools import cached_property
+from pathlib import Path
 from threading import get_ident
 from typing import Any
 
@@ -28,8 +30,8 @@ class Frame:
 class RunningTest:
     """The test that a runner is executing, from before its set-up until after its clean-up."""
 
-    test_id: str
-    project: Project
+    project = Project(Path())
+    _file, _name = Path(), ""
     case: object = None  # the TestCase instance, once its guard has claimed this test
     case_class: type | None = None
     decorators: Sequence[object] = ()  # the scopes on the test function
@@ -43,6 +45,13 @@ class RunningTest:
         self.thread = get_ident()
         self._outer = blocks.get()
         self.inherited = share(self._outer)  # blocks from fixtures and from before the test
+
+    def locate(self, project: Project, file: Path, name: str) -> None:
+        self.project, self._file, self._name = project, file, name
+
+    @cached_property
+    def test_id(self) -> str:
+        return self.project.test_id(self._file, self._name)
 
     def begin(self) -> None:
         blocks.set(())

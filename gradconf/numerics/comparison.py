@@ -45,6 +45,13 @@ class Comparison:
             self._require_room()
             sweep(mode, self._tolerance, self._columns)
 
+    def search(self, mode: Mode) -> None:
+        """Fail with an entry if probes lead to one. Returning proves nothing."""
+        __tracebackhide__ = True
+        if self._entries:
+            require_finite_values(self._subject)
+            self._confirm(mode, self._careful.examine(mode))
+
     def verify_with_torch(self, mode: Mode) -> None:
         """Let torch give the verdict. Only the explanation of a failure is ours."""
         __tracebackhide__ = True
@@ -116,7 +123,8 @@ class Comparison:
     def _confirm(self, mode: Mode, finding: Finding) -> None:
         """Fail if the entry that a residual leads to fails by itself."""
         __tracebackhide__ = True
-        assert finding.suspect is not None and finding.rows is not None
+        if finding.suspect is None or finding.rows is None:
+            return
         subject, tolerance = self._subject, self._tolerance
         row, column = locate(mode, tolerance, self._columns, finding.suspect, finding.rows)
         rows, columns = subject.outputs.place(row).positions, subject.inputs.place(column).positions

@@ -49,7 +49,9 @@ def diagnose(mode: Mode, tolerance: Tolerance, entry: Entry, atol: float) -> Che
     numerical = f"finite differences  {fields['numerical']:.6g}"
 
     kink = _kink_level(subject, tolerance, entry)
-    agrees_elsewhere = (errors < sizes / 100) & (differences <= allowed + MARGIN * errors)
+    # Small steps that rounding swallows look stable. Larger ones then tell another story.
+    agrees_elsewhere = (errors < sizes / 100) & (differences < difference / 100 + MARGIN * errors)
+    agrees_elsewhere &= sizes > 2 * sizes[best]
     stable = error < inf and not difference <= allowed + MARGIN * error
     if stable and kink is None and not agrees_elsewhere.any() and not tolerance.is_half:
         noise = MARGIN * error * tolerance.follows_noise

@@ -15,6 +15,15 @@ def storage_of(tensor: Tensor) -> int:
     return tensor.untyped_storage().data_ptr()
 
 
+def address_range(tensor: Tensor) -> range:
+    """From a strided tensor's first byte to past its last. Empty if it has no memory."""
+    if not tensor.numel() or not storage_of(tensor):
+        return range(0)
+    steps = zip(tensor.stride(), tensor.shape, strict=True)
+    extent = 1 + sum(stride * (length - 1) for stride, length in steps)
+    return range(tensor.data_ptr(), tensor.data_ptr() + extent * tensor.element_size())
+
+
 def overlaps_itself(tensor: Tensor) -> bool:
     """Whether two elements may have one address, as after `expand` or `unfold`."""
     if tensor.is_contiguous():

@@ -1,19 +1,15 @@
 """Handing a subject to torch's own checker."""
 
 from collections.abc import Callable
-from importlib import import_module
-from inspect import unwrap
 from typing import Any
 
 from torch import Tensor
+from torch.autograd import gradcheck  # noqa: GC001
 
 from gradconf.numerics.subject import Subject
 
-# Unwrapped, since adoption may already have put a stand-in there.
-torch_gradcheck: Callable[..., bool] = unwrap(
-    import_module("torch.autograd.gradcheck").gradcheck,
-    stop=lambda function: not hasattr(function, "_gradconf_stand_in"),
-)
+# Held from the start, since adoption later puts gradconf's shim in its place.
+torch_gradcheck: Callable[..., bool] = gradcheck
 
 
 def as_plain_call(subject: Subject, columns: range) -> tuple[Callable[..., Any], tuple[Tensor, ...]]:
