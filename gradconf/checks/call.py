@@ -104,7 +104,9 @@ class Call:
         slots = [slot for slot in binding.variables if tensors[slot].requires_grad]
         cotangents = [each.clone() for each in self.cotangents]
         value = subject.outputs.flatten(results)
-        found = dict(zip(slots, binding.gradients(results, cotangents, tensors, slots), strict=True))
+        found = dict(
+            zip(slots, binding.gradients(results, cotangents, tensors, slots), strict=True)
+        )
         gradient = subject.flatten_gradients([found.get(slot) for slot in binding.variables])
         return Run(value, gradient, binding.ambient.has_drawn())
 

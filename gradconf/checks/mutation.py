@@ -45,7 +45,9 @@ def _watch(node: Any, culprits: list[str], hooks: ExitStack) -> None:
     copies: list[tuple[Tensor, Tensor]] = []
 
     def remember(gradients: tuple[Tensor | None, ...]) -> None:
-        copies.extend((g, g.clone()) for g in gradients if g is not None and g.layout == torch.strided)
+        copies.extend(
+            (g, g.clone()) for g in gradients if g is not None and g.layout == torch.strided
+        )
 
     def compare(*gradients: object) -> None:
         if not all(same_values(*pair) for pair in copies):

@@ -129,7 +129,9 @@ def scoped(function: Any, opener: Opener) -> Around:
         with _Activation(opener(instance, args, kwargs)) as call, call.resumed():
             return await wrapped(*args, **kwargs)
 
-    def generator(wrapped: Any, instance: object, args: Any, kwargs: Any) -> Generator[Any, Any, Any]:
+    def generator(
+        wrapped: Any, instance: object, args: Any, kwargs: Any
+    ) -> Generator[Any, Any, Any]:
         with _Activation(opener(instance, args, kwargs)) as call:
             inner = wrapped(*args, **kwargs)
             resume, argument = inner.send, None

@@ -4,7 +4,6 @@ from collections.abc import Iterator
 from math import inf
 from typing import NamedTuple
 
-import torch
 from torch import Tensor
 
 from gradconf.numerics.bound import Evidence, chance

@@ -122,7 +122,7 @@ def _kink_level(subject: Subject, tolerance: Tolerance, entry: Entry) -> int | N
         if min(run) > tolerance.atol and run[0] * steps[level] > rounding:
             ratios = [finer / coarser for finer, coarser in zip(run, run[1:], strict=False)]
             closes_below = level and gaps[level - 1] < run[0] / 2
-            if 0.9 < min(ratios) and max(ratios) < 1.1 * min(ratios) and not closes_below:
+            if min(ratios) > 0.9 and max(ratios) < 1.1 * min(ratios) and not closes_below:
                 return level + 2
     return None
 

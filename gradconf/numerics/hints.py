@@ -16,7 +16,10 @@ def hint(mode: Mode, tolerance: Tolerance, row: int, column: int, analytical: Te
         return "Hint: a NaN or infinity often comes from the branch that a `where` does not take."
     subject = mode.subject
     output = subject.outputs.part_at(row)
-    source, target = subject.inputs.parts[subject.inputs.part_at(column)], subject.outputs.parts[output]
+    source, target = (
+        subject.inputs.parts[subject.inputs.part_at(column)],
+        subject.outputs.parts[output],
+    )
     stencil = Stencil(2**-17) if tolerance.is_double else Stencil(2**-8, points=4)
     draws = Draws(subject.inputs.device)
     samples = []
@@ -34,7 +37,9 @@ def hint(mode: Mode, tolerance: Tolerance, row: int, column: int, analytical: Te
     given, plain, *conjugates = torch.stack(samples).T
 
     def fits(model: Tensor) -> bool:
-        return bool((given - model).norm() <= (1e-6 if tolerance.is_double else 1e-3) * given.norm())
+        return bool(
+            (given - model).norm() <= (1e-6 if tolerance.is_double else 1e-3) * given.norm()
+        )
 
     factor = float(given.dot(plain) / plain.dot(plain))
     if not given.any():

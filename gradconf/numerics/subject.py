@@ -113,4 +113,3 @@ class Subject:
             self.last_error = error
             return torch.full_like(self.value, nan)
         return value
-

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor
-from torch.autograd import gradcheck  # noqa: GC001
+from torch.autograd import gradcheck
 
 from gradconf.numerics.subject import Subject
 
@@ -12,7 +12,9 @@ from gradconf.numerics.subject import Subject
 torch_gradcheck: Callable[..., bool] = gradcheck
 
 
-def as_plain_call(subject: Subject, columns: range) -> tuple[Callable[..., Any], tuple[Tensor, ...]]:
+def as_plain_call(
+    subject: Subject, columns: range
+) -> tuple[Callable[..., Any], tuple[Tensor, ...]]:
     """A function from the tensors in `columns` to a tuple of tensors, and its arguments."""
     binding = subject.binding
     slots = [

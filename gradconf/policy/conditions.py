@@ -111,7 +111,9 @@ class Conditional:
         return [
             frame
             for scope in self.scopes
-            for frame in (scope._open(parameters) if isinstance(scope, Conditional) else [scope.open()])
+            for frame in (
+                scope._open(parameters) if isinstance(scope, Conditional) else [scope.open()]
+            )
         ]
 
     def _instruct_runner(self, test: RunningTest | None) -> None:
@@ -144,7 +146,9 @@ class Conditional:
 
         def parametrize_fn(test: Any, generic_cls: Any, device_cls: Any) -> Iterator[Any]:
             plain: list[Any] = [(test, "", {}, lambda parameters: [])]
-            for *variant, decorators_for in inner(test, generic_cls, device_cls) if inner else plain:
+            for *variant, decorators_for in (
+                inner(test, generic_cls, device_cls) if inner else plain
+            ):
                 yield (*variant, extend(decorators_for))
 
         return parametrize_fn

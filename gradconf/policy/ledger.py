@@ -1,7 +1,7 @@
 """What the checks of one test did, and its form as JUnit properties."""
 
 from collections import Counter, defaultdict
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from functools import cached_property
 from unittest import SkipTest
 
@@ -40,17 +40,3 @@ def ledger_of(test: RunningTest) -> Ledger:
     if not isinstance(test.ledger, Ledger):
         test.ledger = Ledger(test.project)
     return test.ledger
-
-
-def unused_entries(project: Project, notes: Collection[tuple[str, str]]) -> dict[str, list[str]]:
-    """The rules and approvals of a project that no test noted, under their headings."""
-    rules = [rule.label for rule in project.rules if rule.kind == "broken"]
-    approvals = load_policy(project.approvals).approvals if project.approvals else []
-    return {
-        "stale broken rules, which absorbed nothing": [
-            label for label in rules if (properties.RULE, label) not in notes
-        ],
-        "unused approvals": [
-            each.label for each in approvals if (properties.APPROVAL, each.label) not in notes
-        ],
-    }

@@ -46,7 +46,9 @@ class Lifecycle:
             raise item.stash[_REFUSAL]
 
     @pytest.hookimpl(wrapper=True)
-    def pytest_fixture_setup(self, fixturedef: "pytest.FixtureDef[Any]") -> Generator[None, Any, Any]:
+    def pytest_fixture_setup(
+        self, fixturedef: "pytest.FixtureDef[Any]"
+    ) -> Generator[None, Any, Any]:
         """A block that a fixture holds open applies to the tests that request the fixture."""
         before = stack.blocks.get()
         try:

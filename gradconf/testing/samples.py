@@ -29,7 +29,9 @@ def check_samples(samples: Iterable[object]) -> None:
     """Raise `AssertionError` for a tensor that is no leaf, has `.grad`, or is in two samples."""
     __tracebackhide__ = True
     if isinstance(samples, Tensor | dict | str):
-        raise TypeError(f"check_samples takes an iterable of samples, not one {type(samples).__name__}")
+        raise TypeError(
+            f"check_samples takes an iterable of samples, not one {type(samples).__name__}"
+        )
     held = list(samples)  # alive together, or a freed sample's memory would be used again
     spans = []
     for number, sample in enumerate(held):

@@ -7,10 +7,10 @@ from typing import Any
 
 import pytest
 
+from gradconf.cli.unused import unused_entries
 from gradconf.config.fields import CHECKS
 from gradconf.config.project import Project
 from gradconf.policy import properties
-from gradconf.policy.ledger import unused_entries
 from gradconf.testing.survey import survey_lines
 
 _SLOWEST = 5
@@ -69,7 +69,11 @@ class Summary:
             for seconds, check, test in heapq.nlargest(_SLOWEST, self._timings)
         ]
         unused = unused_entries(self._project, self._notes)
-        for heading, lines in {"known failures": known, **unused, "slowest checks": slowest}.items():
+        for heading, lines in {
+            "known failures": known,
+            **unused,
+            "slowest checks": slowest,
+        }.items():
             if lines:
                 yield f"{heading}:"
                 yield from (f"  {line}" for line in lines)

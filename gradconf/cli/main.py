@@ -1,0 +1,45 @@
+"""The `gradconf` command."""
+
+import argparse
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+from gradconf.cli.audit import audit
+from gradconf.cli.errors import UsageError
+from gradconf.cli.lint import FORMATS, lint
+from gradconf.config.errors import ConfigError
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Returns 0 when clean, 1 with findings, and 2 for a wrong call."""
+    options = _parser().parse_args(argv)
+    try:
+        if options.command == "audit":
+            lines, is_clean = audit(options.jobs, options.expect)
+        else:
+            lines = list(map(FORMATS[options.format], lint(options.paths, options.diff)))
+            is_clean = not lines
+    except (UsageError, ConfigError) as error:
+        print(f"gradconf {options.command}: {error}", file=sys.stderr)
+        return 2
+    for line in lines:
+        print(line)
+    return 0 if is_clean else 1
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="gradconf", description="Keep gradient tests honest.")
+    commands = parser.add_subparsers(dest="command", required=True)
+
+    option = commands.add_parser(
+        "lint", help="find torch's gradcheck and loose tolerances"
+    ).add_argument
+    option("paths", nargs="*", type=Path, default=[Path()], metavar="PATH")
+    option("--diff", metavar="REV", help="report only lines added or changed since REV")
+    option("--format", type=str.lower, choices=FORMATS, default="text")
+
+    option = commands.add_parser("audit", help="find tests and checks that no job ran").add_argument
+    option("jobs", nargs="+", type=Path, metavar="JOB.xml", help="the JUnit XML of every CI job")
+    option("--expect", type=Path, metavar="FILE", help="the output of pytest --collect-only -q")
+    return parser
