@@ -1,5 +1,6 @@
 """An undefined gradient or tangent is treated as zero."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -19,6 +20,9 @@ class _Undefined(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> None:
         return None
+
+
+_undefine: Callable[[Tensor], Tensor] = _Undefined.apply
 
 
 def run(call: Call) -> None:
@@ -42,7 +46,7 @@ def _backward(call: Call, undefined: range) -> None:
     __tracebackhide__ = True
     subject = call.subject
     results = [
-        _Undefined.apply(each) if position in undefined else each
+        _undefine(each) if position in undefined else each
         for position, each in enumerate(subject.results)
     ]
     zeros = [each.new_zeros(each.shape) for each in results]

@@ -73,7 +73,7 @@ class Rules:
             module, _, name = use.target.rpartition(".")
             if use.target in _TORCH_CHECKERS:
                 message = f"torch's {name} ignores gradconf's settings. Use gradconf.{name}"
-                yield Problem(use.node, "GC001", message, use.call and use.call.end_lineno)
+                yield Problem(use.node, "GC001", message, (use.call or use.node).end_lineno)
             if use.call is None:
                 continue
             if module == "gradconf" and name in _BY_NAME:
@@ -116,7 +116,7 @@ class Rules:
             return False
         if not any(holder.lower().startswith("test") for holder in use.holders):
             return True
-        # Torch's parametrization appends to names: TestOps::test_svd runs as TestOpsCPU::test_svd_cpu.
+        # Torch appends to names: TestOps::test_svd runs as TestOpsCPU::test_svd_cpu.
         return all(
             fnmatchcase(holder, name)
             or name.startswith((f"{holder}_", f"{holder}CPU", f"{holder}CUDA"))

@@ -32,11 +32,11 @@ class _LikeAFunction:
         return self.__qualname__
 
 
-class _BoundWrapper(_LikeAFunction, wrapt.BoundFunctionWrapper[..., Any]):  # type: ignore[misc]
+class _BoundWrapper(_LikeAFunction, wrapt.BoundFunctionWrapper[..., Any]):
     pass
 
 
-class _Wrapper(_LikeAFunction, wrapt.FunctionWrapper[..., Any]):  # type: ignore[misc]
+class _Wrapper(_LikeAFunction, wrapt.FunctionWrapper[..., Any]):
     __bound_function_wrapper__ = _BoundWrapper
 
 

@@ -1,5 +1,6 @@
 """Why an entry does not agree, and the message that says so."""
 
+from itertools import pairwise
 from math import inf
 from typing import Any, NamedTuple
 
@@ -120,7 +121,7 @@ def _kink_level(subject: Subject, tolerance: Tolerance, entry: Entry) -> int | N
     for level in range(len(gaps) - 4):
         run = gaps[level : level + 5]
         if min(run) > tolerance.atol and run[0] * steps[level] > rounding:
-            ratios = [finer / coarser for finer, coarser in zip(run, run[1:], strict=False)]
+            ratios = [finer / coarser for finer, coarser in pairwise(run)]
             closes_below = level and gaps[level - 1] < run[0] / 2
             if min(ratios) > 0.9 and max(ratios) < 1.1 * min(ratios) and not closes_below:
                 return level + 2

@@ -22,7 +22,9 @@ class AmbientState:
                 write = partial(backend.set_rng_state, device=device)
                 streams.append((partial(backend.get_rng_state, device), write))
         self._states = {read: read() for read, _ in streams}
-        self._resets = [partial(write, self._states[read]) for read, write in streams]
+        self._resets: list[Callable[[], object]] = [
+            partial(write, self._states[read]) for read, write in streams
+        ]
         for owner in module.modules() if module is not None else ():
             for name, buffer in owner.named_buffers(recurse=False):
                 if buffer.layout == torch.strided and not nn.parameter.is_lazy(buffer):

@@ -9,7 +9,7 @@ from torch.autograd import gradcheck
 from gradconf.numerics.subject import Subject
 
 # Held from the start, since adoption later puts gradconf's shim in its place.
-torch_gradcheck: Callable[..., bool] = gradcheck
+torch_gradcheck: Callable[..., bool] = gradcheck  # noqa: GC001
 
 
 def as_plain_call(

@@ -28,7 +28,7 @@ def when(
         return lambda target: Conditional(condition, decorators, source).decorate(target)
     if isinstance(condition, str):
         raise ConfigError(f"{source}: the condition must be a bool or a predicate, not a string")
-    return lambda target: cast(Target, _apply(decorators if condition else (), target))
+    return lambda target: _apply(decorators if condition else (), target)
 
 
 def _apply(decorators: Iterable[Decorator], target: Any) -> Any:
