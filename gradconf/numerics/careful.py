@@ -14,7 +14,8 @@ from gradconf.numerics.subject import Subject
 from gradconf.numerics.tolerance import MARGIN, RESOLVED, Tolerance
 
 _ROUNDS = 3  # directions that must each agree within their noise
-_MOST_ROUNDS = 8
+_MOST_ROUNDS = 16
+_APPROXIMATION = 1e-9  # the relative error of special functions, which no step reveals
 _GRAIN = 2.0**-12  # of a direction that is rounded to the inputs' grid
 
 
@@ -42,29 +43,34 @@ class CarefulProber:
         )
         self._measured: list[Measured] = []
 
-    def examine(self, mode: Mode) -> Finding:
+    def examine(self, mode: Mode, insist: bool = False) -> Finding:
+        """With `insist`, go on after agreement within noise while the miss bound is in reach."""
         __tracebackhide__ = True
-        evidence = Evidence()
-        slack = 0.0 if self._tolerance.follows_noise else self._fault / 64
-        seen = self._subject.outputs.zeros().bool()  # rows that some direction has resolved
+        evidence, tolerance = Evidence(), self._tolerance
+        slack = 0.0 if tolerance.follows_noise else self._fault / 64
+        unseen = self._subject.outputs.zeros() == 0  # rows that no direction has resolved
+        chances: list[float] = []
         for count in range(_MOST_ROUNDS):
-            measured = self._measure(count)
+            promising = insist and tolerance.is_double and sum(chances) <= 0.25 * len(chances)
+            if count >= _ROUNDS and not promising and not unseen.any():
+                break
+            measured = self._measure(count, None if count < _ROUNDS or promising else unseen)
             worst = 0.0
             for rows, residual, noise in self._residuals(mode, measured, first=count == 0):
                 if not residual <= MARGIN * noise + slack:
                     return Finding(False, False, measured, rows)
                 worst = max(worst, residual)
             resolved = self._resolved(measured.estimate)
-            seen |= resolved
-            evidence.add(chance(worst, self._fault, _GRAIN) if resolved.all() else 1.0)
-            if evidence.is_enough and self._tolerance.is_double:
+            unseen &= ~resolved
+            chances.append(chance(worst, self._fault, _GRAIN) if resolved.all() else 1.0)
+            evidence.add(chances[-1])
+            if evidence.is_enough and tolerance.is_double:
                 return Finding(True, True)
-            if count + 1 >= _ROUNDS:
-                if seen.all():
-                    return Finding(False, True)
-                if count and not resolved.any():
-                    break
-        return Finding(False, False, measured, (~seen).nonzero()[:1, 0])
+            if count + 1 == _ROUNDS and unseen.all():
+                break
+        if unseen.any():
+            return Finding(False, False, self._measure(0), unseen.nonzero()[:1, 0])
+        return Finding(False, True)
 
     def agrees_in_norm(self, mode: Mode) -> bool:
         """Fast mode's last word: the tolerances, applied to whole groups of rows."""
@@ -81,7 +87,7 @@ class CarefulProber:
                     return False
         return True
 
-    def _measure(self, count: int) -> Measured:
+    def _measure(self, count: int, only: Tensor | None = None) -> Measured:
         if count < len(self._measured):
             return self._measured[count]
         subject, tolerance = self._subject, self._tolerance
@@ -90,7 +96,14 @@ class CarefulProber:
         direction = self._draws.direction(subject.inputs, self._columns)
         direction = (direction / grain).round_().mul_(grain).mul_(self._scales)
         cap = tolerance.eps if "eps" in tolerance.chosen else inf
-        estimate = Ladder(subject, direction, tolerance).best(cap)
+        if only is None:
+            rows = range(subject.outputs.size)
+            estimate = Ladder(subject, direction, tolerance, rows, up_to=cap).best()
+        else:  # what is left is near a kink, where only small steps help
+            cap = min(cap, 2**-23) if tolerance.is_double else cap
+            estimate = Estimate(subject.outputs.zeros(), subject.outputs.zeros() + inf)
+            ladder = Ladder(subject, direction, tolerance, only.nonzero()[:, 0], up_to=cap)
+            estimate.slope[only], estimate.error[only] = ladder.best()
         if tolerance.follows_noise:
             # Autograd rounds too. But where nothing moves at all, it must give exactly zero.
             slope, error = estimate
@@ -116,6 +129,7 @@ class CarefulProber:
         usable = (error < inf) & slope.isfinite()
         slope = slope.masked_fill(~usable, 0)
         rounding = 8 * self._tolerance.roundoff
+        error = error + _APPROXIMATION * slope.abs()
         if isinstance(mode, Forward):
             residual = (mode.product(direction) - slope).abs_().nan_to_num_(inf, inf)
             residual.masked_fill_(~usable, 0)

@@ -19,7 +19,7 @@ from gradconf.numerics.upstream import as_plain_call, torch_gradcheck
 # Costs, in passes through the function.
 _PROBES = 9
 _CAREFUL = 100
-_LONG_SWEEP = 2**15  # beyond this, agreement within a small measured noise is accepted
+_LONG_SWEEP = 2**14  # beyond this, agreement within a small measured noise is accepted
 
 
 class Comparison:
@@ -105,11 +105,12 @@ class Comparison:
         if may_sweep and cost <= _CAREFUL:
             return False
 
-        finding = self._careful.examine(mode)
+        accepts_noise = tolerance.follows_noise or not may_sweep or cost > _LONG_SWEEP
+        finding = self._careful.examine(mode, insist=not accepts_noise and cost > 4 * _CAREFUL)
         if finding.proven:
             return True
         if finding.within_noise:
-            return tolerance.follows_noise or not may_sweep or cost > _LONG_SWEEP
+            return accepts_noise
         self._confirm(mode, finding)
         if self._fast_mode and not self._careful.agrees_in_norm(mode):
             require_repeatable_values(self._subject, tolerance)

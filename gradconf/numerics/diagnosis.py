@@ -97,7 +97,7 @@ def require_repeatable_values(subject: Subject, tolerance: Tolerance) -> None:
 
 def require_finite_values(subject: Subject) -> None:
     __tracebackhide__ = True
-    if abs(float(subject.value.sum())) < inf or subject.value.isfinite().all():
+    if subject.magnitude < inf or subject.value.isfinite().all():
         return
     row = int((~subject.value.isfinite()).nonzero()[0])
     place = subject.outputs.place(row)

@@ -9,7 +9,7 @@ from torch import Tensor
 from gradconf.numerics.subject import Subject
 from gradconf.numerics.tolerance import Tolerance
 
-_CHUNK = 2**15  # rows of a ladder that are worked on at once, to bound memory
+_CHUNK = 2**13  # rows of a ladder that are worked on at once, to bound memory
 
 
 class Stencil(NamedTuple):
@@ -48,6 +48,11 @@ class Estimate(NamedTuple):
     slope: Tensor
     error: Tensor
 
+    def least(self) -> "Estimate":
+        """Of several rungs, the best for each row."""
+        error, level = self.error.min(0)
+        return Estimate(self.slope.gather(0, level[None])[0], error)
+
 
 class Ladder:
     """Differences along one direction at steps that grow fourfold.
@@ -62,14 +67,16 @@ class Ladder:
         subject: Subject,
         direction: Tensor,
         tolerance: Tolerance,
-        rows: range | None = None,
+        rows: range | Tensor,
         down_to: float = inf,
+        up_to: float = inf,
     ) -> None:
         self._roundoff = tolerance.roundoff
         sizes = [2.0**power for power in range(-31 if tolerance.is_double else -19, -2, 2)]
         while sizes[0] / 4 >= down_to:
             sizes.insert(0, sizes[0] / 4)
-        pick = slice(None) if rows is None else slice(rows.start, rows.stop)
+        sizes = sizes[: 2 + max(1, sum(size <= up_to for size in sizes))]
+        pick = slice(rows.start, rows.stop) if isinstance(rows, range) else rows
         self._value = subject.value[pick]
         self.steps = self._value.new_tensor(sizes)[:, None]
         self.right = self._value.new_empty((len(sizes), len(self._value)))
@@ -83,26 +90,40 @@ class Ladder:
 
     def rungs(self, rows: slice = slice(None)) -> Estimate:
         """Each rung's slopes and errors, smallest step first."""
-        right, left, steps = self.right[:, rows], self.left[:, rows], self.steps[:-2]
-        central, gap = (right + left) / 2, right - left
-        five_point = (16 * central[:-1] - central[1:]) / 15
-        slope = five_point[:-1]
-        change = (slope - five_point[1:]).abs_()
-        jump = (gap[:-2] - gap[1:-1] / 4).abs_()
-        noise = (change * steps).nan_to_num_(inf, inf, inf).cummax(0).values
-        rounding = self._roundoff * (self._value[rows].abs() + slope.abs() * steps)
-        error = torch.maximum(torch.maximum(noise, rounding) / steps, jump).nan_to_num_(inf, inf)
+        right, left = self.right[:, rows], self.left[:, rows]
+        slope, error = self._extrapolated((right + left).div_(2), 16, rows)
+        gap = right - left
+        jump = torch.sub(gap[:-2], gap[1:-1], alpha=1 / 4).abs_()
+        error = torch.maximum(error, jump).nan_to_num_(inf, inf)
         # Values that stand still at small steps and move smoothly at larger ones were rounded.
         moves = (error < slope.abs() / 100).any(0)
         error.masked_fill_((right[:-2] == 0) & (left[:-2] == 0) & moves, inf)
         return Estimate(slope, error)
 
-    def best(self, largest_step: float = inf) -> Estimate:
-        """For each row, the rung with the least error."""
-        slopes, errors = [], []
-        for start in range(0, max(len(self._value), 1), _CHUNK):
-            slope, error = self.rungs(slice(start, start + _CHUNK))
-            least, level = error.masked_fill_(self.steps[:-2] > largest_step, inf).min(0)
-            slopes.append(slope.gather(0, level[None])[0])
-            errors.append(least)
-        return Estimate(torch.cat(slopes), torch.cat(errors))
+    def best(self) -> Estimate:
+        """For each row, the rung with the least error, or the clean side of a very near kink."""
+        starts = range(0, max(len(self._value), 1), _CHUNK)
+        chunks = [self.rungs(slice(start, start + _CHUNK)).least() for start in starts]
+        slope, error = (torch.cat(each) for each in zip(*chunks, strict=True))
+        gap = (self.right[0] - self.left[0]).abs()
+        rows = (error > 1e-7).logical_and_(gap > 1e-7).nonzero()[:, 0]
+        for chunk in rows.split(_CHUNK):
+            sides = [self._extrapolated(side[:, chunk], 4, chunk) for side in (self.left, self.right)]
+            for clean, other in (sides, sides[::-1]):
+                # Beyond a kink a slope still settles. Exactly at one, both sides are clean.
+                crossed = other.error[0] > 16 * clean.error[0] + 1e-9 * gap[chunk]
+                found = clean.least()
+                better = crossed & (found.error < error[chunk])
+                slope[chunk[better]], error[chunk[better]] = (each[better] for each in found)
+        return Estimate(slope, error)
+
+    def _extrapolated(self, differences: Tensor, shrink: int, rows: slice | Tensor) -> Estimate:
+        """Cancel the leading error, which falls by `shrink` from each step to the one below."""
+        steps = self.steps[:-2]
+        combined = torch.lerp(differences[1:], differences[:-1], shrink / (shrink - 1))
+        slope = combined[:-1]
+        noise = (slope - combined[1:]).abs_().mul_(steps).nan_to_num_(inf, inf, inf)
+        for level in range(1, len(noise)):  # torch.cummax is ten times slower
+            torch.maximum(noise[level], noise[level - 1], out=noise[level])
+        rounding = slope.abs().mul_(steps).add_(self._value[rows].abs()).mul_(self._roundoff)
+        return Estimate(slope, torch.maximum(noise, rounding).div_(steps).nan_to_num_(inf, inf))

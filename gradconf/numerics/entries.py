@@ -62,7 +62,7 @@ class Judge:
             doubted = doubted & ~self._agreeing(analytical, rungs, steps, len(element))
             if not doubted.any():
                 return None
-        nearest = (analytical - rungs.slope.gather(0, rungs.error.argmin(0)[None])[0]).abs()
+        nearest = (analytical - rungs.least().slope).abs()
         worst = int(nearest.nan_to_num(inf, inf).masked_fill(~doubted, -1).argmax())
         row, offset = divmod(worst, len(element))
         # As in torch, a complex entry pairs the inputs in reverse mode and the outputs in forward.

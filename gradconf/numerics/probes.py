@@ -2,7 +2,6 @@
 
 from collections import deque
 from collections.abc import Iterator
-from functools import cached_property
 from math import inf, isnan
 from typing import NamedTuple
 
@@ -18,15 +17,17 @@ from gradconf.numerics.subject import Subject
 from gradconf.numerics.tolerance import Tolerance
 
 MOST_PROBES = 32
-# Powers of two, so that adding a step is exact. Smaller ones clear kinks, larger ones rounding.
-_STENCILS = (
-    Stencil(2**-25),
-    Stencil(2**-21),
-    Stencil(2**-17),
-    Stencil(2**-11, points=4),
-    Stencil(2**-4, points=4),
-)
-_USUAL = 2
+# Steps are powers of two, so that adding one is exact.
+_TINY, _SMALL, _USUAL = Stencil(2**-25), Stencil(2**-21), Stencil(2**-17)
+_STEEP, _CURVED, _WIDE, _WIDEST = (Stencil(2**power, points=4) for power in (-18, -14, -10, -4))
+# What to try after a poor probe. Larger steps escape rounding; smaller ones kinks and curvature.
+_ALTERNATIVES = {
+    _USUAL: (_WIDE, _SMALL, _STEEP),
+    _SMALL: (_TINY, _STEEP),
+    _STEEP: (_CURVED,),
+    _CURVED: (_STEEP, _USUAL),
+    _WIDE: (_WIDEST, _CURVED, _USUAL),
+}
 _GOOD, _HOPELESS = 0.004, 0.5  # a probe's chance of missing a wrong entry
 
 
@@ -48,11 +49,11 @@ class Prober:
         self._fault = tolerance.smallest_fault(
             subject.inputs.is_complex or subject.outputs.is_complex
         )
-        self._stencils: tuple[Stencil, ...] = _STENCILS
-        if "eps" in tolerance.chosen:  # it may keep the function inside its domain
-            smaller = [each for each in _STENCILS[: _USUAL + 1] if each.step < tolerance.eps]
-            self._stencils = (*smaller * tolerance.is_double, Stencil(tolerance.eps))
-        self._level = min(_USUAL, len(self._stencils) - 1)
+        self._stencil = _USUAL
+        if "eps" in tolerance.chosen:
+            self._stencil = Stencil(tolerance.eps)
+        elif chance(self._rounding(_USUAL) / 8, self._fault) > _GOOD:
+            self._stencil = _WIDE
         self.recent: deque[Probe] = deque(maxlen=3)
 
     def passes(self, mode: Mode, budget: int) -> bool:
@@ -62,7 +63,7 @@ class Prober:
         groups = [n for n, part in enumerate(parts) if part.size] if type(mode) is Reverse else [0]
         pending = {group: Evidence() for group in groups}
         quietest: dict[int, tuple[float, Probe]] = {}
-        worst_at: dict[int, list[float]] = {}
+        worst_at: dict[Stencil, list[float]] = {}
         for count, probe in zip(range(budget), self._probes(), strict=False):
             worst = 0.0
             for group, evidence in list(pending.items()):
@@ -75,16 +76,15 @@ class Prober:
                     del pending[group]
             if not pending:
                 return all(self._spot_check(mode, group, *quietest[group]) for group in groups)
-            level = self._stencils.index(probe.stencil)
-            worst_at.setdefault(level, []).append(worst)
-            if not self._choose_stencil(level, probe, worst_at):
+            worst_at.setdefault(probe.stencil, []).append(worst)
+            if not self._choose_stencil(probe, worst_at):
                 break
         return False
 
     def _probes(self) -> Iterator[Probe]:
         yield from list(self.recent)
         while True:
-            stencil = self._stencils[self._level]
+            stencil = self._stencil
             direction = self._draws.direction(self._subject.inputs, self._columns)
             self.recent.append(Probe(direction, *stencil.slope(self._subject, direction), stencil))
             yield self.recent[-1]
@@ -115,31 +115,33 @@ class Prober:
         row = part.start + part.size * 5 // 8
         return abs(float(mode.row(row).dot(probe.direction)) - float(probe.slope[row])) <= allowed
 
-    def _choose_stencil(self, level: int, probe: Probe, worst_at: dict[int, list[float]]) -> bool:
+    def _choose_stencil(self, probe: Probe, worst_at: dict[Stencil, list[float]]) -> bool:
         """Pick the next probe's stencil from those before it. Returns whether there is hope."""
-        residual = worst_at[level][-1]
-        self._level = level
+        residual = worst_at[probe.stencil][-1]
+        self._stencil = probe.stencil
         if chance(residual, self._fault) <= _GOOD:
             return True
-        for other in (level + 1, level - 1):
-            untried = 0 <= other < len(self._stencils) and other not in worst_at
-            if untried and self._could_help(self._stencils[other], probe, residual):
-                self._level = other
-                return True
         typical = {each: sorted(seen)[(len(seen) - 1) // 2] for each, seen in worst_at.items()}
-        self._level = min(typical, key=typical.__getitem__)
-        return chance(typical[self._level], self._fault) < _HOPELESS
+        self._stencil = min(typical, key=typical.__getitem__)
+        best = chance(typical[self._stencil], self._fault)
+        if probe.stencil == self._stencil or best >= _HOPELESS:
+            for other in _ALTERNATIVES.get(probe.stencil, () if len(typical) > 1 else (_SMALL,)):
+                if other not in worst_at and self._could_help(other, probe, residual):
+                    self._stencil = other
+                    return True
+        return best < _HOPELESS
 
     def _could_help(self, other: Stencil, probe: Probe, residual: float) -> bool:
         """Only a residual that the step explains may be chased: other steps can hide a fault."""
-        step, roundoff = probe.stencil.step, self._tolerance.roundoff
+        tolerance, step = self._tolerance, probe.stencil.step
+        if "eps" in tolerance.chosen and other.step * other.points / 2 > tolerance.eps:
+            return False  # that eps may be what keeps the function inside its domain
         if other.step > step:
-            return residual <= 1e4 * roundoff * self._magnitude / step
-        if roundoff * largest(self._subject.value) / other.step > self._fault / 8:
+            return residual <= 1e4 * (self._rounding(probe.stencil) + tolerance.roundoff / step)
+        if tolerance.roundoff * largest(self._subject.value) / other.step > self._fault / 8:
             return False
         bend = (probe.ahead - self._subject.value).div_(step).sub_(probe.slope)
         return not residual > 8 * float(torch.linalg.vector_norm(bend))
 
-    @cached_property
-    def _magnitude(self) -> float:
-        return 1 + float(torch.linalg.vector_norm(self._subject.value))
+    def _rounding(self, stencil: Stencil) -> float:
+        return self._tolerance.roundoff * self._subject.magnitude / stencil.step

@@ -43,6 +43,10 @@ class Subject:
         return self.inputs.flatten(self._values)
 
     @cached_property
+    def magnitude(self) -> float:
+        return float(torch.linalg.vector_norm(self.value))
+
+    @cached_property
     def dtype(self) -> torch.dtype:
         """The dtype that limits finite differences."""
         dtypes = {part.dtype for part in (*self.inputs.parts, *self.outputs.parts)}
