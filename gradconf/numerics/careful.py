@@ -55,12 +55,11 @@ class CarefulProber:
             if count >= _ROUNDS and not promising and not unseen.any():
                 break
             measured = self._measure(count, None if count < _ROUNDS or promising else unseen)
-            worst = 0.0
-            for rows, residual, noise in self._residuals(mode, measured, first=count == 0):
+            resolved, worst = self._resolved(measured.estimate), 0.0
+            for rows, residual, noise in self._residuals(mode, measured, resolved, count == 0):
                 if not residual <= MARGIN * noise + slack:
                     return Finding(False, False, measured, rows)
                 worst = max(worst, residual)
-            resolved = self._resolved(measured.estimate)
             unseen &= ~resolved
             chances.append(chance(worst, self._fault, _GRAIN) if resolved.all() else 1.0)
             evidence.add(chances[-1])
@@ -81,7 +80,7 @@ class CarefulProber:
             typical = typical_slope(measured.estimate)
             if not (error <= tolerance.allowed(slope.abs() + typical)).all():
                 return False
-            for rows, residual, _ in self._residuals(mode, measured, first=False):
+            for rows, residual, _ in self._residuals(mode, measured, error < inf, False):
                 size = (slope[rows].abs() + typical).norm()
                 if not residual <= 2 * (tolerance.atol * len(rows) ** 0.5 + tolerance.rtol * size):
                     return False
@@ -118,15 +117,14 @@ class CarefulProber:
         slope, error = estimate
         if self._tolerance.follows_noise:
             return error <= RESOLVED * typical_slope(estimate)
-        return error <= self._fault / 8 + self._tolerance.rtol / 1000 * slope.abs()
+        return error - self._tolerance.rtol / 100 * slope.abs() <= self._fault / 8
 
     def _residuals(
-        self, mode: Mode, measured: Measured, *, first: bool
+        self, mode: Mode, measured: Measured, usable: Tensor, first: bool
     ) -> Iterator[tuple[Tensor, float, float]]:
         """Groups of rows, each with its residual and the noise that is expected in it."""
         __tracebackhide__ = True
         direction, (slope, error) = measured
-        usable = (error < inf) & slope.isfinite()
         slope = slope.masked_fill(~usable, 0)
         rounding = 8 * self._tolerance.roundoff
         error = error + _APPROXIMATION * slope.abs()
@@ -134,7 +132,8 @@ class CarefulProber:
             residual = (mode.product(direction) - slope).abs_().nan_to_num_(inf, inf)
             residual.masked_fill_(~usable, 0)
             noise = error + rounding * (slope.abs() + typical_slope(measured.estimate))
-            excess = (residual - MARGIN * noise).nan_to_num_(inf, inf, -inf)
+            noise.masked_fill_(~usable, 0)
+            excess = residual - MARGIN * noise
             for row in (excess.argmax(), residual.argmax()):
                 yield row[None], float(residual[row]), float(noise[row])
             return

@@ -105,13 +105,13 @@ class Ladder:
         starts = range(0, max(len(self._value), 1), _CHUNK)
         chunks = [self.rungs(slice(start, start + _CHUNK)).least() for start in starts]
         slope, error = (torch.cat(each) for each in zip(*chunks, strict=True))
-        gap = (self.right[0] - self.left[0]).abs()
-        rows = (error > 1e-7).logical_and_(gap > 1e-7).nonzero()[:, 0]
+        rows = (error > 1e-6 * (1 + slope.abs())).nonzero()[:, 0]
         for chunk in rows.split(_CHUNK):
             sides = [self._extrapolated(side[:, chunk], 4, chunk) for side in (self.left, self.right)]
+            gap = (self.right[0, chunk] - self.left[0, chunk]).abs()
             for clean, other in (sides, sides[::-1]):
                 # Beyond a kink a slope still settles. Exactly at one, both sides are clean.
-                crossed = other.error[0] > 16 * clean.error[0] + 1e-9 * gap[chunk]
+                crossed = other.error[0] > 64 * clean.error[0] + 1e-9 * gap
                 found = clean.least()
                 better = crossed & (found.error < error[chunk])
                 slope[chunk[better]], error[chunk[better]] = (each[better] for each in found)
@@ -123,6 +123,7 @@ class Ladder:
         combined = torch.lerp(differences[1:], differences[:-1], shrink / (shrink - 1))
         slope = combined[:-1]
         noise = (slope - combined[1:]).abs_().mul_(steps).nan_to_num_(inf, inf, inf)
+        noise[0] = noise[:2].amax(0)  # one sample of noise is too often small by chance
         for level in range(1, len(noise)):  # torch.cummax is ten times slower
             torch.maximum(noise[level], noise[level - 1], out=noise[level])
         rounding = slope.abs().mul_(steps).add_(self._value[rows].abs()).mul_(self._roundoff)

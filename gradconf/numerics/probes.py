@@ -24,7 +24,7 @@ _STEEP, _CURVED, _WIDE, _WIDEST = (Stencil(2**power, points=4) for power in (-18
 _ALTERNATIVES = {
     _USUAL: (_WIDE, _SMALL, _STEEP),
     _SMALL: (_TINY, _STEEP),
-    _STEEP: (_CURVED,),
+    _STEEP: (_CURVED, _SMALL),
     _CURVED: (_STEEP, _USUAL),
     _WIDE: (_WIDEST, _CURVED, _USUAL),
 }
@@ -138,6 +138,8 @@ class Prober:
             return False  # that eps may be what keeps the function inside its domain
         if other.step > step:
             return residual <= 1e4 * (self._rounding(probe.stencil) + tolerance.roundoff / step)
+        if other.points == probe.stencil.points == 4:  # curvature falls with the fourth power
+            return residual * (other.step / step) ** 4 < self._fault / 1000 and residual < 0.1
         if tolerance.roundoff * largest(self._subject.value) / other.step > self._fault / 8:
             return False
         bend = (probe.ahead - self._subject.value).div_(step).sub_(probe.slope)

@@ -1,0 +1,81 @@
+"""Functions with right and with deliberately wrong derivatives."""
+
+import pytest
+import torch
+
+import gradconf
+
+
+def leaf(*shape, seed=0, dtype=torch.float64, device="cpu"):
+    values = torch.randn(shape, generator=torch.Generator().manual_seed(seed), dtype=dtype)
+    return values.to(device).requires_grad_()
+
+
+def leaf_of(values, dtype=torch.float64):
+    return torch.tensor(values, dtype=dtype, requires_grad=True)
+
+
+def custom(forward, backward, jvp=None, name="Custom"):
+    """A Function of one tensor. `backward` and `jvp` take the input and the incoming vector."""
+
+    def run_forward(ctx, x):
+        ctx.save_for_backward(x)
+        ctx.save_for_forward(x)
+        return forward(x)
+
+    members = {
+        "forward": staticmethod(run_forward),
+        "backward": staticmethod(lambda ctx, g: backward(ctx.saved_tensors[0], g)),
+    }
+    if jvp is not None:
+        members["jvp"] = staticmethod(lambda ctx, t: jvp(ctx.saved_tensors[0], t))
+    return type(name, (torch.autograd.Function,), members).apply
+
+
+def scaled_gradient(x, factor):
+    """The identity, with `factor` times its derivative in both modes."""
+    return x.detach() + factor * (x - x.detach())
+
+
+def with_entries(func, entries, *, reverse=True, forward=True):
+    """`func` of one tensor, with `{(row, column): error}` added to its flat Jacobian."""
+    rows, columns = (torch.tensor(side) for side in zip(*entries, strict=True))
+
+    def scatter(vector, like, source, target, conjugate):
+        errors = torch.tensor(list(entries.values()), dtype=vector.dtype, device=vector.device)
+        terms = vector.reshape(-1)[source] * (errors.conj() if conjugate else errors)
+        flat = vector.new_zeros(like.numel()).index_add(0, target.to(vector.device), terms)
+        return flat.view(like.shape)
+
+    def faulty(x):
+        y = func(x)
+        error = custom(
+            lambda x: torch.zeros_like(y),
+            lambda x, g: scatter(g, x, rows, columns, True) * reverse,
+            lambda x, t: scatter(t, y, columns, rows, False) * forward,
+        )
+        return y + error(x)
+
+    return faulty
+
+
+def counting(func):
+    def counted(*inputs):
+        counted.calls += 1
+        return func(*inputs)
+
+    counted.calls = 0
+    return counted
+
+
+def failure_of(func, inputs, checker=None, **options):
+    with pytest.raises(gradconf.CheckFailed) as caught:
+        (checker or gradconf.gradcheck)(func, inputs, **options)
+    assert len(str(caught.value).splitlines()) <= 20
+    return caught.value
+
+
+sine = custom(torch.sin, lambda x, g: g * x.cos().conj(), lambda x, t: t * x.cos(), "Sine")
+sine_without_jvp = custom(torch.sin, lambda x, g: g * x.cos(), name="NoJvp")
+wrong_sine = custom(torch.sin, lambda x, g: 2 * g * x.cos(), lambda x, t: t * x.cos(), "WrongSine")
+wrong_jvp = custom(torch.sin, lambda x, g: g * x.cos(), lambda x, t: -t * x.cos(), "WrongJvp")

@@ -1,0 +1,312 @@
+"""Each check rejects its faulty function, and passes right ones."""
+
+import pytest
+import torch
+from torch import nn
+from torch.autograd import Function
+
+import gradconf
+from gradconf import check_samples, gradcheck, gradgradcheck
+from gradconf.checks import load
+from gradconf.config.fields import CHECKS
+from tests.functions import counting, custom, failure_of, leaf, scaled_gradient, sine, wrong_sine
+
+
+def raw(tensor):
+    """What a kernel sees that has a pointer and a shape, but no strides."""
+    return tensor.as_strided((tensor.numel(),), (1,)).view(tensor.shape)
+
+
+def is_batched(tensor):
+    return torch._C._functorch.is_legacy_batchedtensor(tensor)
+
+
+def rejected(check, func, inputs):
+    """The failure of a function that is right until `check` is turned on."""
+    assert gradcheck(func, inputs, **{CHECKS[check]: False})
+    error = failure_of(func, inputs, **{CHECKS[check]: True})
+    assert error.check == check
+    return error
+
+
+@pytest.mark.parametrize("check", CHECKS)
+def test_every_declared_check_has_a_module_and_passes_a_right_function(check):
+    assert callable(load(check))
+    inputs = (leaf(3, 4), leaf(4, seed=1))
+    assert gradcheck(lambda a, b: (a * b).sin(), inputs, strict=True, **{CHECKS[check]: True})
+
+
+def test_a_backward_that_ignores_grad_output():
+    func = custom(torch.sum, lambda x, g: torch.ones_like(x))
+    for size in (3, 100_000):
+        assert "multiply by grad_output" in str(failure_of(func, leaf(size)))
+
+
+def test_undefined_grad():
+    class Careless(Function):
+        @staticmethod
+        def forward(ctx, x):
+            ctx.set_materialize_grads(False)
+            return x * 2
+
+        @staticmethod
+        def backward(ctx, g):
+            return g * 2
+
+    class Inventive(Careless):
+        @staticmethod
+        def backward(ctx, g):
+            return torch.ones(3) if g is None else g * 2
+
+    assert rejected("undefined_grad", Careless.apply, leaf(3)).cause == "unsupported"
+    assert rejected("undefined_grad", Inventive.apply, leaf(3)).cause == "wrong_gradient"
+
+
+def test_undefined_tangent():
+    class Sum(Function):
+        @staticmethod
+        def forward(ctx, a, b):
+            ctx.set_materialize_grads(False)
+            return a + b
+
+        @staticmethod
+        def jvp(ctx, s, t):
+            return 2 * t if s is None else s if t is None else s + t
+
+    with gradconf.settings(check_backward_ad=False):
+        assert "inputs[0] has no tangent" in str(
+            rejected("undefined_grad", Sum.apply, (leaf(3), leaf(3)))
+        )
+
+
+@pytest.mark.skipif(not hasattr(torch.Tensor, "grad_dtype"), reason="torch casts every gradient")
+def test_grad_dtypes():
+    x = leaf(3, dtype=torch.float32)
+    x.grad_dtype = None
+    func = custom(torch.sin, lambda x, g: (g * x.cos()).double())
+    assert "torch.float64" in str(rejected("grad_dtypes", func, x))
+
+
+def test_batched_grad():
+    through_numpy = custom(torch.neg, lambda x, g: torch.from_numpy(-g.numpy()), name="Negate")
+    assert rejected("batched_grad", through_numpy, leaf(3)).operator == "Negate"
+    func = custom(torch.neg, lambda x, g: g if is_batched(g) else -g)
+    assert rejected("batched_grad", func, leaf(3)).cause == "wrong_gradient"
+
+
+def test_batched_forward_grad():
+    func = custom(torch.neg, lambda x, g: -g, lambda x, t: t * 1 if is_batched(t) else -t)
+    assert rejected("batched_forward_grad", func, leaf(3)).cause == "wrong_gradient"
+    dropout = nn.Dropout()
+    assert rejected("batched_forward_grad", dropout, leaf(9)).cause == "unsupported"
+
+
+@pytest.mark.parametrize(
+    ("func", "shape", "words"),
+    [
+        (custom(lambda x: raw(x) * 2, lambda x, g: g * 2), (5,), "inputs is strided with gaps"),
+        (custom(torch.square, lambda x, g: 2 * g * raw(x)), (3, 4), "inputs is transposed"),
+        (custom(torch.neg, lambda x, g: -raw(g)), (3, 4), "grad_output of output is transposed"),
+        (
+            custom(torch.neg, lambda x, g: -(g if g.stride(0) else raw(g))),
+            (5,),
+            "grad_output of output is expanded (stride 0)",
+        ),
+        (
+            lambda x: x.contiguous().as_strided((5,), (1,), 0) * 2,
+            (5,),
+            "inputs is at a storage offset",
+        ),
+        (
+            lambda x: x * (2 if x.is_contiguous(memory_format=torch.channels_last) else 3),
+            (2, 3, 2, 2),
+            "inputs is channels-last",
+        ),
+    ],
+)
+def test_noncontiguous_names_the_tensor_and_the_layout(func, shape, words):
+    error = rejected("noncontiguous", func, leaf(*shape))
+    assert error.cause == "wrong_gradient" and words in str(error)
+
+
+@pytest.mark.parametrize("other", [[2, 0, 1], [True, True, False], [0.5, 1.5, 2.5]])
+def test_noncontiguous_varies_inputs_without_a_gradient(other):
+    error = rejected("noncontiguous", lambda x, k: x * raw(k), (leaf(3), torch.tensor(other)))
+    assert "inputs[1]" in str(error)
+
+
+def test_a_refused_layout_is_unsupported():
+    assert rejected("noncontiguous", lambda x: x.view(-1), leaf(3, 4)).cause == "unsupported"
+
+
+def test_partial_grads():
+    class Sum(Function):
+        @staticmethod
+        def forward(ctx, *terms):
+            return sum(terms)
+
+        @staticmethod
+        def backward(ctx, g):
+            return (g, g, g if any(ctx.needs_input_grad[:2]) else None)
+
+    error = rejected("partial_grads", Sum.apply, (leaf(2), leaf(2), leaf(2)))
+    assert error.input == "inputs[2]" and "only inputs[2] needs a gradient" in str(error)
+    many = counting(lambda *terms: sum(terms))
+    gradcheck(many, [leaf(2) for _ in range(12)], check_partial_grads=True)
+    assert many.calls < 3 * 12
+
+
+class _Exp(Function):
+    @staticmethod
+    def forward(ctx, x):
+        ctx.save_for_backward(result := x.exp())
+        return result
+
+    @staticmethod
+    def backward(ctx, g):
+        return ctx.saved_tensors[0].data.mul_(g).clone()
+
+
+_in_grad_output = custom(torch.sin, lambda x, g: g.data.mul_(x.detach().cos()), name="Reuses")
+
+
+@pytest.mark.parametrize(
+    ("func", "what"),
+    [
+        (_in_grad_output, "the grad_output of output"),
+        (lambda x: 2 * _in_grad_output(x), "the grad_output of Reuses"),
+        (custom(torch.sin, lambda x, g: g * x.data.cos_()), "inputs"),
+        (_Exp.apply, "output"),
+    ],
+)
+def test_mutation_names_the_tensor_and_restores_it(func, what):
+    x = leaf(6)
+    error = failure_of(func, x, strict=True)
+    assert (error.check, error.cause) == ("mutation", "mutation")
+    assert f"overwrote {what}\n" in str(error)
+    assert torch.equal(x, leaf(6))
+
+
+def test_an_overwritten_input_is_never_called_nondeterministic():
+    func = custom(torch.sin, lambda x, g: g * x.data.cos_())
+    assert failure_of(func, leaf(6)).cause == "mutation"
+
+
+@pytest.mark.parametrize(
+    ("func", "size"),
+    [
+        (lambda x: x.softmax(0).sum(), 5),
+        (lambda x: x * 1e-7, 5),
+        (lambda x: x * 1e-7, 5000),
+        (lambda x: (x - 100).relu(), 5000),
+        (torch.argmax, 5),
+        (torch.sin, 0),
+    ],
+)
+def test_nonzero_grad(func, size):
+    assert rejected("nonzero_grad", func, leaf(size)).cause == "vacuous"
+
+
+def test_nonzero_grad_accepts_what_could_have_failed():
+    with gradconf.enable("nonzero_grad"):
+        assert gradgradcheck(lambda x: x * 0, leaf(3))
+        assert gradcheck(lambda a, b: a + 0 * b, (leaf(3), leaf(3)))
+        assert gradcheck(lambda x: x[4321] * 3e-5, leaf(5000))
+        assert gradcheck(lambda x: x * 2, leaf(3), check_second_order=True)
+
+
+class _Scale(nn.Module):
+    def __init__(self, func):
+        super().__init__()
+        self.inner = nn.Linear(3, 3).double()
+        self.func = func
+
+    def forward(self, x):
+        return x @ self.func(self.inner.weight) + self.inner.bias
+
+
+def test_parameters_are_named_in_both_modes():
+    assert rejected("parameters", _Scale(wrong_sine), leaf(2, 3)).input == "func.inner.weight"
+    wrong = _Scale(lambda w: scaled_gradient(w, 2))
+    with gradconf.settings(check_backward_ad=False):
+        assert rejected("parameters", wrong, leaf(2, 3)).input == "func.inner.weight"
+    assert gradcheck(_Scale(sine), leaf(2, 3).detach(), strict=True)
+
+
+LAYERS = {
+    "Linear": (lambda: nn.Linear(4, 3), (2, 4)),
+    "Conv2d": (lambda: nn.Conv2d(2, 3, 2), (2, 2, 4, 4)),
+    "ConvTranspose1d": (lambda: nn.ConvTranspose1d(2, 3, 2), (2, 2, 4)),
+    "BatchNorm2d": (lambda: nn.BatchNorm2d(2), (3, 2, 2, 2)),
+    "BatchNorm1d eval": (lambda: nn.BatchNorm1d(2).eval(), (3, 2)),
+    "InstanceNorm1d": (lambda: nn.InstanceNorm1d(2, affine=True), (2, 2, 5)),
+    "LayerNorm": (lambda: nn.LayerNorm(4), (3, 4)),
+    "GroupNorm": (lambda: nn.GroupNorm(2, 4), (2, 4, 3)),
+    "Dropout": (nn.Dropout, (4, 5)),
+    "Dropout2d": (nn.Dropout2d, (2, 4, 2, 2)),
+    "ReLU in place": (lambda: nn.ReLU(inplace=True), (4, 5)),
+    "PReLU": (nn.PReLU, (4, 5)),
+    "MaxPool2d": (lambda: nn.MaxPool2d(2), (1, 2, 4, 4)),
+    "Upsample": (lambda: nn.Upsample(scale_factor=2, mode="bilinear"), (1, 2, 3, 3)),
+    "GRU": (lambda: nn.GRU(3, 2), (3, 2, 3)),
+    "LSTM": (lambda: nn.LSTM(3, 2), (3, 2, 3)),
+    "spectral_norm": (lambda: nn.utils.parametrizations.spectral_norm(nn.Linear(3, 2)).eval(), (2, 3)),
+    "Transformer": (lambda: nn.TransformerEncoderLayer(4, 2, 6), (3, 2, 4)),
+    "Flatten": (nn.Flatten, (2, 3, 2)),
+}
+
+
+@pytest.mark.parametrize("name", LAYERS)
+def test_stock_layers_raise_no_alarm_and_keep_their_state(name):
+    build, shape = LAYERS[name]
+    torch.manual_seed(0)
+    layer = build().double()
+    before = {key: value.clone() for key, value in layer.state_dict().items()}
+    assert gradcheck(layer, leaf(*shape), strict=True)
+    assert all(torch.equal(before[key], value) for key, value in layer.state_dict().items())
+    assert all(parameter.grad is None for parameter in layer.parameters())
+
+
+def test_second_order():
+    lost = custom(torch.sin, lambda x, g: g * x.detach().cos())
+    assert rejected("second_order", lost, leaf(4)).output == "grad(inputs)"
+    consistent_but_wrong = custom(torch.square, lambda x, g: 3 * x * g)
+    assert gradgradcheck(consistent_but_wrong, leaf(4))
+    assert failure_of(consistent_but_wrong, leaf(4), check_second_order=True).check == "backward_ad"
+
+
+def test_func():
+    assert rejected("func", sine, leaf(3)).cause == "unsupported"  # it has no setup_context
+
+    def differs(x):
+        return scaled_gradient(x, 2 if torch._C._are_functorch_transforms_active() else 1)
+
+    assert "torch.func.vjp" in str(rejected("func", differs, leaf(3)))
+    assert gradcheck(nn.Linear(3, 2).double(), leaf(3), strict=True, check_func=True)
+
+
+@gradconf.slow
+def test_compile():
+    def differs(x):
+        return scaled_gradient(x, 2 if torch.compiler.is_compiling() else 1)
+
+    for size in range(2, 13):  # more variants than Dynamo compiles for one function
+        assert rejected("compile", differs, leaf(size)).cause == "wrong_gradient"
+    assert gradcheck(nn.Linear(3, 2).double(), leaf(3), strict=True, check_compile=True)
+    with pytest.raises(gradconf.ConfigError, match="aot_eager"):
+        gradcheck(torch.sin, leaf(3), check_compile=True, compile_backend="aot_eagre")
+
+
+def test_check_samples_names_the_sample_and_the_tensor():
+    used, base = leaf(2), torch.zeros(4, 2)
+    used.sum().backward()
+    check_samples((leaf(2), {"w": [leaf(2)]}) for _ in range(20))
+    check_samples([base[0], base[1], (base[2], base[2]), torch.empty(0), torch.empty(0)])
+    check_samples([base[:, 0], base[:, 1], base.to_sparse()])
+    for samples, words in [
+        ([leaf(2), {"w": leaf(2) * 2}], r'samples\[1\]\["w"\] is not a leaf'),
+        ([(1, [used])], r"samples\[0\]\[1\]\[0\] already has .grad"),
+        ([(base[:3],), (leaf(2),), (base[2:],)], r"samples\[2\]\[0\] shares .* samples\[0\]\[0\]"),
+    ]:
+        with pytest.raises(AssertionError, match=words):
+            check_samples(samples)
