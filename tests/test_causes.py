@@ -59,7 +59,7 @@ def test_a_wrong_gradient_outranks_a_kink():
 def test_a_step_that_only_crosses_a_kink_shrinks(distance, size):
     assert gradcheck(torch.relu, _among(size, distance), check_forward_ad=True)
     assert gradcheck(lambda x: x.sort().values, _among(size, 0.2, 0.2 + distance))
-    wrong = with_entries(torch.relu, {(size, size): 0.5})
+    wrong = with_entries(torch.relu, {(size, size): 0.3})
     assert failure_of(wrong, _among(size, distance)).cause == "wrong_gradient"
 
 

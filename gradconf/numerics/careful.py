@@ -4,11 +4,12 @@ from collections.abc import Iterator
 from math import inf
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 from gradconf.numerics.bound import Evidence, chance
 from gradconf.numerics.differences import Estimate, Ladder, scales
-from gradconf.numerics.draws import Draws
+from gradconf.numerics.draws import Draws, spot
 from gradconf.numerics.modes import Forward, Mode
 from gradconf.numerics.subject import Subject
 from gradconf.numerics.tolerance import MARGIN, RESOLVED, Tolerance
@@ -27,8 +28,7 @@ class Measured(NamedTuple):
 class Finding(NamedTuple):
     proven: bool  # the miss bound holds
     within_noise: bool  # no residual exceeds the noise, and that is small
-    suspect: Measured | None = None  # a direction along which something differs
-    rows: Tensor | None = None  # the rows, of one output, where it does
+    differing: tuple[Measured, Tensor] | None = None  # along a direction, in rows of one output
 
 
 class CarefulProber:
@@ -58,7 +58,7 @@ class CarefulProber:
             resolved, worst = self._resolved(measured.estimate), 0.0
             for rows, residual, noise in self._residuals(mode, measured, resolved, count == 0):
                 if not residual <= MARGIN * noise + slack:
-                    return Finding(False, False, measured, rows)
+                    return Finding(False, False, (measured, rows))
                 worst = max(worst, residual)
             unseen &= ~resolved
             chances.append(chance(worst, self._fault, _GRAIN) if resolved.all() else 1.0)
@@ -67,9 +67,18 @@ class CarefulProber:
                 return Finding(True, True)
             if count + 1 == _ROUNDS and unseen.all():
                 break
-        if unseen.any():
-            return Finding(False, False, self._measure(0), unseen.nonzero()[:1, 0])
-        return Finding(False, True)
+        return Finding(False, not unseen.any())
+
+    def noisiest(self) -> tuple[Measured, int] | None:
+        """The row that stays furthest from being resolved, if one does."""
+        rounds = [self._measure(count) for count in range(_ROUNDS)]
+        unseen = ~torch.stack([self._resolved(each.estimate) for each in rounds]).any(0)
+        errors = torch.stack([each.estimate.error for each in rounds]).amin(0)
+        return (rounds[0], int(errors.masked_fill(~unseen, -1).argmax())) if unseen.any() else None
+
+    @property
+    def scale(self) -> float:
+        return typical_slope(self._measure(0).estimate)
 
     def agrees_in_norm(self, mode: Mode) -> bool:
         """Fast mode's last word: the tolerances, applied to whole groups of rows."""
@@ -156,6 +165,8 @@ def typical_slope(estimate: Estimate) -> float:
 
 def _blocks(error: Tensor, usable: Tensor) -> Iterator[Tensor]:
     """Rows of like noise, in blocks: a block's noise grows with its size and its loudest row."""
+    if len(error) > 1 and usable[row := spot(range(len(error)))]:
+        yield torch.tensor([row], device=error.device)  # for code that treats zeros specially
     bands = (error.clamp(min=1e-12).log2() / 4).floor()
     for band in bands[usable].unique():
         rows = ((bands == band) & usable).nonzero()[:, 0]

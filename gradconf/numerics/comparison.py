@@ -1,14 +1,16 @@
 """Comparing a mode's Jacobian with finite differences, by the cheapest way that decides."""
 
 from functools import cached_property
+from math import inf
 
 import torch
 
-from gradconf.numerics.careful import CarefulProber, Finding, typical_slope
+from gradconf.numerics.careful import CarefulProber, Finding
 from gradconf.numerics.diagnosis import require_finite_values, require_repeatable_values
+from gradconf.numerics.draws import spot
 from gradconf.numerics.entries import Judge
-from gradconf.numerics.failure import GradcheckError, failure
-from gradconf.numerics.locate import locate
+from gradconf.numerics.failure import CheckFailed, GradcheckError, failure
+from gradconf.numerics.locate import locate, locate_kink
 from gradconf.numerics.modes import Mode, Reverse
 from gradconf.numerics.probes import MOST_PROBES, Prober
 from gradconf.numerics.subject import Subject
@@ -41,16 +43,24 @@ class Comparison:
         if not self._entries:
             return
         require_finite_values(self._subject)
-        if not self._decided_by_probes(mode):
-            self._require_room()
-            sweep(mode, self._tolerance, self._columns)
+        try:
+            if not self._decided_by_probes(mode):
+                self._require_room()
+                sweep(mode, self._tolerance, self._columns)
+            elif not isinstance(mode, Reverse):
+                self._spot_check(mode)
+        except CheckFailed as error:
+            raise self._root_of(mode, error) from None
 
     def search(self, mode: Mode) -> None:
         """Fail with an entry if probes lead to one. Returning proves nothing."""
         __tracebackhide__ = True
         if self._entries:
             require_finite_values(self._subject)
-            self._confirm(mode, self._careful.examine(mode))
+            try:
+                self._confirm(mode, self._careful.examine(mode))
+            except CheckFailed as error:
+                raise self._root_of(mode, error) from None
 
     def verify_with_torch(self, mode: Mode) -> None:
         """Let torch give the verdict. Only the explanation of a failure is ours."""
@@ -124,15 +134,41 @@ class Comparison:
     def _confirm(self, mode: Mode, finding: Finding) -> None:
         """Fail if the entry that a residual leads to fails by itself."""
         __tracebackhide__ = True
-        if finding.suspect is None or finding.rows is None:
-            return
-        subject, tolerance = self._subject, self._tolerance
-        row, column = locate(mode, tolerance, self._columns, finding.suspect, finding.rows)
-        rows, columns = subject.outputs.place(row).positions, subject.inputs.place(column).positions
-        analytical = torch.stack([mode.entries(rows, each) for each in columns], dim=1)
-        judge = Judge(mode, tolerance, rows, typical_slope(finding.suspect.estimate))
-        for problem in judge.failures(columns, analytical):
+        if finding.differing:
+            row, column = locate(mode, self._tolerance, self._columns, *finding.differing)
+            problem = self._judge(mode, self._subject.outputs.place(row).positions, column)
+        else:
+            problem = None if finding.within_noise else self._at_noisiest_row(mode)
+        if problem:
             raise problem
+
+    def _at_noisiest_row(self, mode: Mode) -> CheckFailed | None:
+        subject, found = self._subject, self._careful.noisiest()
+        if found is None:
+            return None
+        measured, row = found
+        column = locate_kink(subject, self._tolerance, self._columns, measured.direction, row)
+        return self._judge(mode, subject.outputs.place(row).positions, column)
+
+    def _root_of(self, mode: Mode, error: CheckFailed) -> CheckFailed:
+        """An infinite slope at one point spreads NaN over entries that are not at fault."""
+        if error.analytical is None or abs(error.analytical) < inf or error.cause == "kink":
+            return error
+        problem = self._at_noisiest_row(mode)
+        return problem if problem and problem.cause == "kink" else error
+
+    def _spot_check(self, mode: Mode) -> None:
+        """Dense tangents never reach code that treats zeros specially, so try a one-hot one."""
+        __tracebackhide__ = True
+        problem = self._judge(mode, range(self._subject.outputs.size), spot(self._columns))
+        if problem and problem.cause == "wrong_gradient":
+            raise problem
+
+    def _judge(self, mode: Mode, rows: range, column: int) -> CheckFailed | None:
+        columns = self._subject.inputs.place(column).positions
+        analytical = torch.stack([mode.entries(rows, each) for each in columns], dim=1)
+        scale = self._careful.scale if self._tolerance.follows_noise else 0.0
+        return next(Judge(mode, self._tolerance, scale).failures(rows, columns, analytical), None)
 
     @cached_property
     def _prober(self) -> Prober:

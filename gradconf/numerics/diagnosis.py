@@ -118,13 +118,17 @@ def _kink_level(subject: Subject, tolerance: Tolerance, entry: Entry) -> int | N
     if not any(gap < inf for gap in gaps):  # the edge of the domain
         return len(steps) // 2
     rounding = 64 * tolerance.roundoff * float(subject.value[entry.rows].norm())
+    smooth_above = (entry.rungs.error.norm(dim=-1) < entry.rungs.slope.norm(dim=-1) / 1000).any()
     for level in range(len(gaps) - 4):
         run = gaps[level : level + 5]
-        if min(run) > tolerance.atol and run[0] * steps[level] > rounding:
-            ratios = [finer / coarser for finer, coarser in pairwise(run)]
-            closes_below = level and gaps[level - 1] < run[0] / 2
-            if min(ratios) > 0.9 and max(ratios) < 1.1 * min(ratios) and not closes_below:
-                return level + 2
+        if not (min(run) > tolerance.atol and run[0] * steps[level] > rounding):
+            continue
+        ratios = [finer / coarser for finer, coarser in pairwise(run)]
+        if min(ratios) > 0.9 and max(ratios) < 1.1 * min(ratios):
+            visible = [below for below in range(level) if run[0] * steps[below] > rounding]
+            only_near = any(gaps[below] < run[0] / 2 for below in visible)
+            rounded = min(ratios) > 3 and smooth_above  # a jump in the last digit
+            return None if only_near or rounded else level + 2
     return None
 
 

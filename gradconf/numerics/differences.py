@@ -75,7 +75,7 @@ class Ladder:
         sizes = [2.0**power for power in range(-31 if tolerance.is_double else -19, -2, 2)]
         while sizes[0] / 4 >= down_to:
             sizes.insert(0, sizes[0] / 4)
-        sizes = sizes[: 2 + max(1, sum(size <= up_to for size in sizes))]
+        sizes = sizes[: 2 + max(2, sum(size <= up_to for size in sizes))]
         pick = slice(rows.start, rows.stop) if isinstance(rows, range) else rows
         self._value = subject.value[pick]
         self.steps = self._value.new_tensor(sizes)[:, None]
@@ -100,6 +100,20 @@ class Ladder:
         error.masked_fill_((right[:-2] == 0) & (left[:-2] == 0) & moves, inf)
         return Estimate(slope, error)
 
+    def clean_side(self, rows: slice | Tensor = slice(None)) -> Estimate:
+        """One-sided rungs for rows with a kink just to the other side; useless for the rest."""
+        left, right = (self._extrapolated(each[:, rows], 4, rows) for each in (self.left, self.right))
+        gap = (self.right[:4, rows] - self.left[:4, rows]).abs()
+        on_left = left.error[0] < right.error[0]
+        clean = Estimate(*(torch.where(on_left, *pair) for pair in zip(left, right, strict=True)))
+        # Exactly at a kink both sides are clean, and exactly at a jump the gap grows.
+        crossed = torch.maximum(left.error[0], right.error[0]) > 64 * clean.error[0] + 1e-9 * gap[0]
+        settles = (gap[0] <= 2 * gap[1]) & (gap[1] <= 2 * gap[2]) & (gap[2] <= 2 * gap[3])
+        # A clean side is straight throughout. One that rounding keeps still at first is not.
+        straight = (clean.slope[:4] - clean.slope[0]).abs().amax(0) <= gap.amax(0) / 16
+        clean.error.masked_fill_(~(crossed & settles & straight), inf)
+        return clean
+
     def best(self) -> Estimate:
         """For each row, the rung with the least error, or the clean side of a very near kink."""
         starts = range(0, max(len(self._value), 1), _CHUNK)
@@ -107,14 +121,9 @@ class Ladder:
         slope, error = (torch.cat(each) for each in zip(*chunks, strict=True))
         rows = (error > 1e-6 * (1 + slope.abs())).nonzero()[:, 0]
         for chunk in rows.split(_CHUNK):
-            sides = [self._extrapolated(side[:, chunk], 4, chunk) for side in (self.left, self.right)]
-            gap = (self.right[0, chunk] - self.left[0, chunk]).abs()
-            for clean, other in (sides, sides[::-1]):
-                # Beyond a kink a slope still settles. Exactly at one, both sides are clean.
-                crossed = other.error[0] > 64 * clean.error[0] + 1e-9 * gap
-                found = clean.least()
-                better = crossed & (found.error < error[chunk])
-                slope[chunk[better]], error[chunk[better]] = (each[better] for each in found)
+            found = self.clean_side(chunk).least()
+            better = found.error < error[chunk]
+            slope[chunk[better]], error[chunk[better]] = (each[better] for each in found)
         return Estimate(slope, error)
 
     def _extrapolated(self, differences: Tensor, shrink: int, rows: slice | Tensor) -> Estimate:

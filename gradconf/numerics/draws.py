@@ -49,3 +49,8 @@ class Draws:
         if len(columns) == space.size:
             return values
         return torch.nn.functional.pad(values, (columns.start, space.size - columns.stop))
+
+
+def spot(positions: range) -> int:
+    """The position of a one-hot vector: away from the ends, where special cases live."""
+    return positions[len(positions) * 5 // 8]

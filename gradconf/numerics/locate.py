@@ -10,6 +10,7 @@ from gradconf.numerics.careful import Measured
 from gradconf.numerics.differences import Ladder, Stencil
 from gradconf.numerics.draws import Draws
 from gradconf.numerics.modes import Mode, Reverse
+from gradconf.numerics.subject import Subject
 from gradconf.numerics.tolerance import Tolerance
 
 
@@ -20,6 +21,25 @@ def locate(
     __tracebackhide__ = True
     row = _find_row(mode, suspect, rows) if isinstance(mode, Reverse) else int(rows[0])
     return row, _find_column(mode, tolerance, columns, suspect.direction, row)
+
+
+def locate_kink(
+    subject: Subject, tolerance: Tolerance, columns: range, direction: Tensor, row: int
+) -> int:
+    """The column along which the one-sided slopes of a row differ most."""
+    step = 2.0**-27 if tolerance.is_double else 2.0**-13
+
+    def gap(span: range) -> float:
+        ahead, behind = subject.around(_only(direction, span), (step, -step))
+        return float(ahead[row] + behind[row] - 2 * subject.value[row])
+
+    return _halve(columns, gap)
+
+
+def _only(direction: Tensor, span: range) -> Tensor:
+    part = torch.zeros_like(direction)
+    part[span.start : span.stop] = direction[span.start : span.stop]
+    return part
 
 
 def _find_row(mode: Reverse, suspect: Measured, rows: Tensor) -> int:
@@ -35,7 +55,7 @@ def _find_row(mode: Reverse, suspect: Measured, rows: Tensor) -> int:
         analytical = mode.product(output, weights).dot(suspect.direction)
         return float(analytical - given.dot(suspect.estimate.slope[chosen]))
 
-    return int(rows[halve(range(len(rows)), residual)])
+    return int(rows[_halve(range(len(rows)), residual)])
 
 
 def _find_column(
@@ -46,14 +66,10 @@ def _find_column(
     if gradient is not None and not gradient[columns.start : columns.stop].isfinite().all():
         return columns[int((~gradient[columns.start : columns.stop].isfinite()).nonzero()[0])]
     ladder = Ladder(subject, direction, tolerance, range(row, row + 1))
-    errors = ladder.rungs().error[:, 0]
-    if not errors.min() < abs(float(ladder.right[3] - ladder.left[3])) / 2 + tolerance.atol:
-        errors[3] = -1  # no step is good, as at a kink: take a small one that still has digits
-    stencil = Stencil(float(ladder.steps[errors.argmin()]), points=4)
+    stencil = Stencil(float(ladder.steps[ladder.rungs().error.argmin()]), points=4)
 
     def residual(span: range) -> float:
-        part = torch.zeros_like(direction)
-        part[span.start : span.stop] = direction[span.start : span.stop]
+        part = _only(direction, span)
         if isinstance(mode, Reverse):
             assert gradient is not None
             analytical = gradient[span.start : span.stop].dot(part[span.start : span.stop])
@@ -61,10 +77,10 @@ def _find_column(
             analytical = mode.product(part)[row]
         return float(analytical - stencil.slope(subject, part)[0][row])
 
-    return halve(columns, residual)
+    return _halve(columns, residual)
 
 
-def halve(span: range, residual: Callable[[range], float]) -> int:
+def _halve(span: range, residual: Callable[[range], float]) -> int:
     def size(half: range) -> float:
         found = residual(half)
         return inf if isnan(found) else abs(found)

@@ -46,7 +46,7 @@ class Reverse:
         weights[position - part.start] = 1
         return self.product(output, weights, twice=twice)
 
-    def entries(self, rows: Sequence[int], column: int) -> Tensor:
+    def entries(self, rows: range, column: int) -> Tensor:
         return torch.stack([self.row(row)[column] for row in rows])
 
 
@@ -64,8 +64,8 @@ class Forward:
         subject = self.subject
         return subject.outputs.flatten(self.push(subject.inputs.split(direction.clone())))
 
-    def entries(self, rows: Sequence[int], column: int) -> Tensor:
-        return self.product(self.subject.inputs.unit(column))[list(rows)]
+    def entries(self, rows: range, column: int) -> Tensor:
+        return self.product(self.subject.inputs.unit(column))[rows.start : rows.stop]
 
     def push(self, tangents: Sequence[Tensor | None]) -> list[Tensor | None]:
         """The outputs' tangents. An input whose tangent is `None` is passed as a plain tensor."""

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from gradconf.numerics.bound import Evidence, chance
 from gradconf.numerics.differences import Stencil
-from gradconf.numerics.draws import Draws
+from gradconf.numerics.draws import Draws, spot
 from gradconf.numerics.modes import Forward, Mode, Reverse
 from gradconf.numerics.space import largest
 from gradconf.numerics.subject import Subject
@@ -75,7 +75,8 @@ class Prober:
                 if evidence.is_enough:
                     del pending[group]
             if not pending:
-                return all(self._spot_check(mode, group, *quietest[group]) for group in groups)
+                return isinstance(mode, Forward) or all(
+ self._spot_check(mode, group, *quietest[group]) for group in groups)
             worst_at.setdefault(probe.stencil, []).append(worst)
             if not self._choose_stencil(probe, worst_at):
                 break
@@ -101,19 +102,13 @@ class Prober:
             residual = abs(float(analytical) - float(weights.dot(outputs.of(part, probe.slope))))
         return inf if isnan(residual) else residual
 
-    def _spot_check(self, mode: Mode, output: int, residual: float, probe: Probe) -> bool:
+    def _spot_check(self, mode: Reverse, output: int, residual: float, probe: Probe) -> bool:
         """Dense probes never reach code that treats zeros specially, so try a one-hot one."""
         __tracebackhide__ = True
-        allowed = max(self._fault / 8, 4 * residual)
-        if isinstance(mode, Forward):
-            # The Jacobian is linear: one column must be what the rest lacks of the whole.
-            alone = self._subject.inputs.unit(self._columns[len(self._columns) * 5 // 8])
-            alone *= probe.direction
-            whole = mode.product(alone) + mode.product(probe.direction - alone)
-            return largest(whole - probe.slope) <= allowed
         part = self._subject.outputs.parts[output]
-        row = part.start + part.size * 5 // 8
-        return abs(float(mode.row(row).dot(probe.direction)) - float(probe.slope[row])) <= allowed
+        row = spot(range(part.start, part.stop))
+        difference = float(mode.row(row).dot(probe.direction)) - float(probe.slope[row])
+        return abs(difference) <= max(self._fault / 8, 4 * residual)
 
     def _choose_stencil(self, probe: Probe, worst_at: dict[Stencil, list[float]]) -> bool:
         """Pick the next probe's stencil from those before it. Returns whether there is hope."""

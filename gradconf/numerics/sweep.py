@@ -1,12 +1,14 @@
 """The full Jacobian, for what probes cannot decide and for what is too small to need them."""
 
+from itertools import islice
+
 from gradconf.numerics.entries import Judge
-from gradconf.numerics.failure import CheckFailed
 from gradconf.numerics.modes import Mode, Reverse
 from gradconf.numerics.progress import with_progress
 from gradconf.numerics.space import largest
 from gradconf.numerics.tolerance import Tolerance
 
+_MOST_UNDECIDED = 16
 _BLOCK = 32  # columns that are judged together; even, to keep complex elements whole
 
 
@@ -23,21 +25,24 @@ def sweep(mode: Mode, tolerance: Tolerance, columns: range) -> None:
             analytical[:, column - columns.start] = mode.product(subject.inputs.unit(column))
 
     scale = largest(analytical.nan_to_num(0, 0, 0)) if tolerance.follows_noise else 0.0
-    judge = Judge(mode, tolerance, rows, scale)
+    judge = Judge(mode, tolerance, scale)
     blocks = [
         range(start, min(start + _BLOCK, part.stop))
         for part in subject.inputs.parts
         if part.start in columns
         for start in range(part.start, part.stop, _BLOCK)
     ]
-    undecided: list[CheckFailed] = []
-    for block in with_progress(blocks, "finite differences"):
-        given = analytical[:, block.start - columns.start : block.stop - columns.start]
-        for problem in judge.failures(block, given):
-            if problem.cause == "wrong_gradient":  # it outranks a kink that came before it
-                raise problem
-            undecided.append(problem)
-        if len(undecided) >= 4:
-            break
+    failures = (
+        problem
+        for block in with_progress(blocks, "finite differences")
+        for problem in judge.failures(
+            rows, block, analytical[:, block.start - columns.start : block.stop - columns.start]
+        )
+    )
+    undecided = []
+    for problem in islice(failures, _MOST_UNDECIDED):
+        if problem.cause == "wrong_gradient":  # it outranks a kink that came before it
+            raise problem
+        undecided.append(problem)
     if undecided:
         raise undecided[0]
