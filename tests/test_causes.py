@@ -142,7 +142,9 @@ def test_single_precision_follows_the_scale(scale, size):
     x = leaf(size, dtype=torch.float32)
     assert gradcheck(lambda x: scale * x.tanh(), x)
     assert gradcheck(torch.square, (x * scale).detach().requires_grad_())
-    assert not gradcheck(lambda x: scale * scaled_gradient(x, 1.05).tanh(), x, raise_exception=False)
+    assert not gradcheck(
+        lambda x: scale * scaled_gradient(x, 1.05).tanh(), x, raise_exception=False
+    )
 
 
 def test_a_value_that_the_user_set_is_never_loosened():

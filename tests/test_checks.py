@@ -250,7 +250,10 @@ LAYERS = {
     "Upsample": (lambda: nn.Upsample(scale_factor=2, mode="bilinear"), (1, 2, 3, 3)),
     "GRU": (lambda: nn.GRU(3, 2), (3, 2, 3)),
     "LSTM": (lambda: nn.LSTM(3, 2), (3, 2, 3)),
-    "spectral_norm": (lambda: nn.utils.parametrizations.spectral_norm(nn.Linear(3, 2)).eval(), (2, 3)),
+    "spectral_norm": (
+        lambda: nn.utils.parametrizations.spectral_norm(nn.Linear(3, 2)).eval(),
+        (2, 3),
+    ),
     "Transformer": (lambda: nn.TransformerEncoderLayer(4, 2, 6), (3, 2, 4)),
     "Flatten": (nn.Flatten, (2, 3, 2)),
 }

@@ -10,7 +10,7 @@ from gradconf.numerics.diagnosis import require_finite_values, require_repeatabl
 from gradconf.numerics.draws import spot
 from gradconf.numerics.entries import Judge
 from gradconf.numerics.failure import CheckFailed, GradcheckError, failure
-from gradconf.numerics.locate import locate, locate_kink
+from gradconf.numerics.locate import locate, locate_column, locate_kink
 from gradconf.numerics.modes import Mode, Reverse
 from gradconf.numerics.probes import MOST_PROBES, Prober
 from gradconf.numerics.subject import Subject
@@ -147,8 +147,11 @@ class Comparison:
         if found is None:
             return None
         measured, row = found
-        column = locate_kink(subject, self._tolerance, self._columns, measured.direction, row)
-        return self._judge(mode, subject.outputs.place(row).positions, column)
+        rows, where = subject.outputs.place(row).positions, (self._tolerance, self._columns)
+        column = locate_kink(subject, *where, measured.direction, row)
+        return self._judge(mode, rows, column) or self._judge(
+            mode, rows, locate_column(mode, *where, measured.direction, row)
+        )
 
     def _root_of(self, mode: Mode, error: CheckFailed) -> CheckFailed:
         """An infinite slope at one point spreads NaN over entries that are not at fault."""

@@ -102,7 +102,9 @@ class Ladder:
 
     def clean_side(self, rows: slice | Tensor = slice(None)) -> Estimate:
         """One-sided rungs for rows with a kink just to the other side; useless for the rest."""
-        left, right = (self._extrapolated(each[:, rows], 4, rows) for each in (self.left, self.right))
+        left, right = (
+            self._extrapolated(each[:, rows], 4, rows) for each in (self.left, self.right)
+        )
         gap = (self.right[:4, rows] - self.left[:4, rows]).abs()
         on_left = left.error[0] < right.error[0]
         clean = Estimate(*(torch.where(on_left, *pair) for pair in zip(left, right, strict=True)))

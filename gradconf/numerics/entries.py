@@ -64,7 +64,9 @@ class Judge:
         finest = max(2 * tolerance.roundoff * size, tolerance.roundoff**2) / scale
 
         def joined(estimates: list[Estimate]) -> Estimate:
-            return Estimate(*(torch.stack(each, -1) / scale for each in zip(*estimates, strict=True)))
+            return Estimate(
+                *(torch.stack(each, -1) / scale for each in zip(*estimates, strict=True))
+            )
 
         for down_to in (inf, finest):
             ladders = [

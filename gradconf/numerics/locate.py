@@ -20,7 +20,7 @@ def locate(
     """The row and column that the residual leads to. Nothing is confirmed yet."""
     __tracebackhide__ = True
     row = _find_row(mode, suspect, rows) if isinstance(mode, Reverse) else int(rows[0])
-    return row, _find_column(mode, tolerance, columns, suspect.direction, row)
+    return row, locate_column(mode, tolerance, columns, suspect.direction, row)
 
 
 def locate_kink(
@@ -58,7 +58,7 @@ def _find_row(mode: Reverse, suspect: Measured, rows: Tensor) -> int:
     return int(rows[_halve(range(len(rows)), residual)])
 
 
-def _find_column(
+def locate_column(
     mode: Mode, tolerance: Tolerance, columns: range, direction: Tensor, row: int
 ) -> int:
     subject = mode.subject

@@ -76,7 +76,8 @@ class Prober:
                     del pending[group]
             if not pending:
                 return isinstance(mode, Forward) or all(
- self._spot_check(mode, group, *quietest[group]) for group in groups)
+                    self._spot_check(mode, group, *quietest[group]) for group in groups
+                )
             worst_at.setdefault(probe.stencil, []).append(worst)
             if not self._choose_stencil(probe, worst_at):
                 break

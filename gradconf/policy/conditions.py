@@ -48,7 +48,9 @@ class Conditional:
         self.instantiated = False  # torch has put the runner's decorators on each variant
 
         # Every supported decorator leaves attributes, which a stand-in shows without a test.
-        stand_in = _apply(decorators, lambda: None)
+        def blank() -> None: ...  # no lambda: a pytest mark would take that for its argument
+
+        stand_in = _apply(decorators, blank)
         self.scopes = scopes_on(stand_in)
         self.marks: list[Any] = getattr(stand_in, "pytestmark", [])
         self.skip_reason: str | None = getattr(stand_in, "__unittest_skip_why__", None)

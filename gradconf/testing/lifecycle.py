@@ -101,7 +101,7 @@ class Lifecycle:
             source = f"the gradconf marker on {item.nodeid}"
             if marker.args:
                 raise ConfigError(f"{source}: give settings by keyword, such as fast_mode=True")
-            test.frames.append(Frame(marker, make_layer(marker.kwargs, source)))
+            test.frames.append(Frame(None, make_layer(marker.kwargs, source)))
         for scope in test.decorators:
             if isinstance(scope, Conditional) and scope.holds(test.parameters):
                 _apply_marks(item, scope)
