@@ -43,22 +43,32 @@ def differentiable_ops(dtype):
     ]
 
 
-def samples_of(op, dtype, limit=None):
-    """An operator's samples as torch's own gradient tests call them; a seeded few, if limited."""
+def samples_of(op, dtype, limit=None, *, widened=False):
+    """An operator's samples as torch's own gradient tests call them; a seeded few, if limited.
+
+    `widened` turns float32 samples into float64 ones at the same points.
+    """
     torch.manual_seed(0)
     with warnings.catch_warnings(action="ignore"):
         found = list(op.sample_inputs("cpu", dtype, requires_grad=True, small_inputs_only=True))
     numbers = range(len(found))
     if limit is not None and limit < len(found):
         numbers = sorted(random.Random(op.full_name).sample(numbers, limit))
-    calls = [Sample(op, f"{op.full_name}[{n}]", *_as_call(op, found[n])) for n in numbers]
+    calls = [Sample(op, f"{op.full_name}[{n}]", *_as_call(op, found[n], widened)) for n in numbers]
     return [call for call in calls if call.inputs]
 
 
-def _as_call(op, sample):
+def _widen(leaf):
+    if torch.is_tensor(leaf) and leaf.dtype == torch.float32:
+        return leaf.detach().double().requires_grad_(leaf.requires_grad)
+    return torch.float64 if leaf is torch.float32 else leaf
+
+
+def _as_call(op, sample, widened):
     from torch.utils._pytree import tree_flatten, tree_unflatten
 
     leaves, structure = tree_flatten((sample.input, sample.args, sample.kwargs))
+    leaves = list(map(_widen, leaves)) if widened else leaves
     slots = [n for n, leaf in enumerate(leaves) if torch.is_tensor(leaf) and leaf.requires_grad]
 
     def func(*tensors):

@@ -137,10 +137,12 @@ class CarefulProber:
         slope = slope.masked_fill(~usable, 0)
         rounding = 8 * self._tolerance.roundoff
         error = error + _APPROXIMATION * slope.abs()
+        if not self._tolerance.is_double:  # autograd's sums round at the size of their large terms
+            error += self._tolerance.roundoff * typical_slope(measured.estimate)
         if isinstance(mode, Forward):
             residual = (mode.product(direction) - slope).abs_().nan_to_num_(inf, inf)
             residual.masked_fill_(~usable, 0)
-            noise = error + rounding * (slope.abs() + typical_slope(measured.estimate))
+            noise = error + rounding * slope.abs()
             noise.masked_fill_(~usable, 0)
             excess = residual - MARGIN * noise
             for row in (excess.argmax(), residual.argmax()):

@@ -105,7 +105,7 @@ class Comparison:
         __tracebackhide__ = True
         tolerance, may_sweep = self._tolerance, self._may_sweep
         width, height = len(self._columns), self._subject.outputs.size
-        cost = width * (18 if tolerance.free_step else 2)
+        cost = width * (20 if tolerance.free_step else 2)
         cost += 2 * height if isinstance(mode, Reverse) else width
         if may_sweep and (cost <= _PROBES or tolerance.is_half):
             return False

@@ -50,11 +50,8 @@ def diagnose(mode: Mode, tolerance: Tolerance, entry: Entry, atol: float) -> Che
     numerical = f"finite differences  {fields['numerical']:.6g}"
 
     kink = _kink_level(subject, tolerance, entry)
-    # Small steps that rounding swallows look stable. Larger ones then tell another story.
-    agrees_elsewhere = (errors < sizes / 100) & (differences < difference / 100 + MARGIN * errors)
-    agrees_elsewhere &= sizes > 2 * sizes[best]
     stable = error < inf and not difference <= allowed + MARGIN * error
-    if stable and kink is None and not agrees_elsewhere.any() and not tolerance.is_half:
+    if stable and kink is None and not _is_disputed(subject, tolerance, entry, best):
         noise = MARGIN * error * tolerance.follows_noise
         return failure(
             "wrong_gradient",
@@ -108,6 +105,29 @@ def require_finite_values(subject: Subject) -> None:
         "Choose inputs inside the function's domain, or return only the finite elements.",
         output=place.path,
         output_index=place.element,
+    )
+
+
+def _is_disputed(subject: Subject, tolerance: Tolerance, entry: Entry, best: int) -> bool:
+    """Whether the steadiest rung may be a false plateau, since other steps side with autograd."""
+    analytical, slope, steps = entry.analytical, entry.rungs.slope[best], entry.steps
+    size, difference = float(analytical.norm()), float((analytical - slope).norm())
+    if tolerance.is_half:
+        return True
+    if not difference > max(size, float(slope.norm())) / 5 or difference == inf:
+        return False
+    value = float(subject.value[entry.rows].norm())
+    if not slope.any():  # rounding inside the function may have swallowed the steps
+        still = (entry.left.norm(dim=-1) == 0) & (entry.right.norm(dim=-1) == 0)
+        reach = float((steps * still).max())
+        larger = ((entry.left + entry.right) / 2 - analytical).norm(dim=-1)
+        if size * reach < 256 * tolerance.roundoff * max(value, 1) or (larger < size / 4).sum() > 1:
+            return True
+    # Among crowded kinks, or on a staircase, only the smallest steps see the slope here.
+    telling = (tolerance.roundoff * value / steps < difference / 8) & (steps <= steps[best])
+    return (size > 0 or not tolerance.is_double) and any(
+        (telling & ((side - analytical).norm(dim=-1) < difference / 50)).any()
+        for side in (entry.left, entry.right)
     )
 
 

@@ -72,7 +72,8 @@ class Ladder:
         up_to: float = inf,
     ) -> None:
         self._roundoff = tolerance.roundoff
-        sizes = [2.0**power for power in range(-31 if tolerance.is_double else -19, -2, 2)]
+        powers = range(-31, -2, 2) if tolerance.is_double else range(-19, 0, 2)
+        sizes = [2.0**power for power in powers]
         while sizes[0] / 4 >= down_to:
             sizes.insert(0, sizes[0] / 4)
         sizes = sizes[: 2 + max(2, sum(size <= up_to for size in sizes))]
@@ -88,13 +89,14 @@ class Ladder:
         self.right /= self.steps
         self.left /= self.steps
 
-    def rungs(self, rows: slice = slice(None)) -> Estimate:
+    def rungs(self, rows: slice = slice(None), *, mind_kinks: bool = True) -> Estimate:
         """Each rung's slopes and errors, smallest step first."""
         right, left = self.right[:, rows], self.left[:, rows]
         slope, error = self._extrapolated((right + left).div_(2), 16, rows)
-        gap = right - left
-        jump = torch.sub(gap[:-2], gap[1:-1], alpha=1 / 4).abs_()
-        error = torch.maximum(error, jump).nan_to_num_(inf, inf)
+        if mind_kinks:
+            gap = right - left
+            jump = torch.sub(gap[:-2], gap[1:-1], alpha=1 / 4).abs_()
+            error = torch.maximum(error, jump).nan_to_num_(inf, inf)
         # Values that stand still at small steps and move smoothly at larger ones were rounded.
         moves = (error < slope.abs() / 100).any(0)
         error.masked_fill_((right[:-2] == 0) & (left[:-2] == 0) & moves, inf)

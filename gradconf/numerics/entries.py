@@ -79,6 +79,10 @@ class Judge:
             if doubted.any():
                 sides = joined([ladder.clean_side() for ladder in ladders])
                 doubted &= ~self._agreeing(rows, analytical, sides, steps)
+            if doubted.any() and tolerance.free_step:
+                # Torch's own test, skipped here, accepts the mean of the slopes at a kink.
+                means = joined([ladder.rungs(mind_kinks=False) for ladder in ladders])
+                doubted &= ~self._agreeing(rows, analytical, means, steps)
             if not doubted.any():
                 return None
 
