@@ -112,7 +112,7 @@ class Comparison:
         budget = min(MOST_PROBES, max(3, cost // 6)) if may_sweep else MOST_PROBES
         if not tolerance.free_step and self._prober.passes(mode, budget):
             return True
-        if may_sweep and cost <= _CAREFUL:
+        if may_sweep and cost <= _CAREFUL * (1 if tolerance.free_step else 3):  # it may well fail
             return False
 
         accepts_noise = tolerance.follows_noise or not may_sweep or cost > _LONG_SWEEP

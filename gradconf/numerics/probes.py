@@ -28,7 +28,7 @@ _ALTERNATIVES = {
     _CURVED: (_STEEP, _USUAL),
     _WIDE: (_WIDEST, _CURVED, _USUAL),
 }
-_GOOD, _HOPELESS = 0.004, 0.5  # a probe's chance of missing a wrong entry
+_GOOD, _FAIR, _HOPELESS = 0.004, 0.04, 0.5  # a probe's chance of missing a wrong entry
 
 
 class Probe(NamedTuple):
@@ -57,14 +57,14 @@ class Prober:
         self.recent: deque[Probe] = deque(maxlen=3)
 
     def passes(self, mode: Mode, budget: int) -> bool:
-        """Whether at most `budget` probes show that no entry is wrong."""
+        """Whether probes show that no entry is wrong. Past `budget`, only good ones go on."""
         __tracebackhide__ = True
         parts = self._subject.outputs.parts
         groups = [n for n, part in enumerate(parts) if part.size] if type(mode) is Reverse else [0]
         pending = {group: Evidence() for group in groups}
         quietest: dict[int, tuple[float, Probe]] = {}
         worst_at: dict[Stencil, list[float]] = {}
-        for count, probe in zip(range(budget), self._probes(), strict=False):
+        for count, probe in zip(range(MOST_PROBES), self._probes(), strict=False):
             worst = 0.0
             for group, evidence in list(pending.items()):
                 residual = self._residual(mode, group, probe, first=count == 0)
@@ -79,7 +79,11 @@ class Prober:
                     self._spot_check(mode, group, *quietest[group]) for group in groups
                 )
             worst_at.setdefault(probe.stencil, []).append(worst)
-            if not self._choose_stencil(probe, worst_at):
+            if count + 1 >= budget:
+                self._stencil = probe.stencil
+                if chance(worst, self._fault) > _FAIR:
+                    break
+            elif not self._choose_stencil(probe, worst_at):
                 break
         return False
 

@@ -9,6 +9,7 @@ from gradconf.numerics.space import largest
 from gradconf.numerics.tolerance import Tolerance
 
 _MOST_UNDECIDED = 16
+_REPEATED = 4  # rows that are computed twice; with more rows, probes have repeated them all
 _BLOCK = 32  # columns that are judged together; even, to keep complex elements whole
 
 
@@ -19,7 +20,7 @@ def sweep(mode: Mode, tolerance: Tolerance, columns: range) -> None:
     analytical = subject.value.new_empty((len(rows), len(columns)))
     if isinstance(mode, Reverse):
         for row in with_progress(rows, "backward passes"):
-            analytical[row] = mode.row(row, twice=True)[columns.start : columns.stop]
+            analytical[row] = mode.row(row, twice=row < _REPEATED)[columns.start : columns.stop]
     else:
         for column in with_progress(columns, "forward passes"):
             analytical[:, column - columns.start] = mode.product(subject.inputs.unit(column))
