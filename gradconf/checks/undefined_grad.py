@@ -15,7 +15,7 @@ from gradconf.numerics.unsupported import is_refusal, unsupported
 class _Undefined(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, tensor: Tensor) -> Tensor:
-        return torch.zeros(())
+        return torch.empty(())
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> None:
@@ -49,7 +49,7 @@ def _backward(call: Call, undefined: range) -> None:
         _undefine(each) if position in undefined else each
         for position, each in enumerate(subject.results)
     ]
-    zeros = [each.new_zeros(each.shape) for each in results]
+    zeros = [None if n in undefined else t.new_zeros(t.shape) for n, t in enumerate(results)]
     paths = ", ".join(subject.outputs.parts[position].path for position in undefined[:4])
     try:
         gradients = subject.pull_back(results, zeros)

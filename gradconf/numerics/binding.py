@@ -109,7 +109,7 @@ class Binding:
     def gradients(
         self,
         outputs: Sequence[Tensor],
-        cotangents: Sequence[Tensor],
+        cotangents: Sequence[Tensor | None],
         tensors: Sequence[Tensor],
         slots: Sequence[int],
         **options: Any,

@@ -38,9 +38,7 @@ class CarefulProber:
         self._columns = columns
         self._draws = Draws(subject.inputs.device)
         self._scales = scales(subject.point, tolerance)
-        self._fault = tolerance.smallest_fault(
-            subject.inputs.is_complex or subject.outputs.is_complex
-        )
+        self._fault = subject.smallest_fault(tolerance.atol)
         self._measured: list[Measured] = []
 
     def examine(self, mode: Mode, insist: bool = False) -> Finding:

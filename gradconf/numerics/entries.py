@@ -10,6 +10,7 @@ from gradconf.numerics.diagnosis import Entry, diagnose
 from gradconf.numerics.differences import Estimate, Ladder, column_at_eps, scales
 from gradconf.numerics.failure import CheckFailed
 from gradconf.numerics.modes import Mode, Reverse
+from gradconf.numerics.space import largest
 from gradconf.numerics.tolerance import MARGIN, RESOLVED, Tolerance
 
 _MOST_ROWS = 2**15  # in one ladder, to bound memory
@@ -33,17 +34,19 @@ class Judge:
     def failures(self, rows: range, columns: range, analytical: Tensor) -> Iterator[CheckFailed]:
         """At most one for each element in `columns`, which lie in one input."""
         subject, tolerance = self._subject, self._tolerance
-        width = len(subject.inputs.place(columns.start).positions)
-        numbers = torch.arange(rows.start, rows.stop, device=analytical.device)
-        if tolerance.free_step and not tolerance.is_half:
-            doubted = torch.ones_like(analytical, dtype=torch.bool)
-        else:
+        numerical = None
+        if tolerance.is_half or not tolerance.free_step:
             at_eps = [column_at_eps(subject, column, tolerance.eps) for column in columns]
             numerical = torch.stack(at_eps, dim=1)[rows.start : rows.stop]
+            if largest(analytical - numerical) <= subject.smallest_fault(tolerance.atol):
+                return  # the usual case, in one operation
+        width = len(subject.inputs.place(columns.start).positions)
+        numbers = torch.arange(rows.start, rows.stop, device=analytical.device)
+        if numerical is None:
+            doubted = torch.ones_like(analytical, dtype=torch.bool)
+        else:
             allowed = tolerance.allowed(self._modulus(numerical, numbers, width))
             doubted = ~(self._modulus(analytical - numerical, numbers, width) <= allowed)
-            if not doubted.any():
-                return
         for first in doubted.any(0).view(-1, width).any(1).nonzero()[:, 0].mul(width).tolist():
             span = slice(first, first + width)
             for chunk in numbers[doubted[:, span].any(1)].split(_MOST_ROWS):

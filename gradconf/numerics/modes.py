@@ -42,9 +42,7 @@ class Reverse:
         outputs = self.subject.outputs
         output = outputs.part_at(position)
         part = outputs.parts[output]
-        weights = outputs.zeros(part.size)
-        weights[position - part.start] = 1
-        return self.product(output, weights, twice=twice)
+        return self.product(output, outputs.of(part, outputs.unit(position)), twice=twice)
 
     def entries(self, rows: range, column: int) -> Tensor:
         return torch.stack([self.row(row)[column] for row in rows])

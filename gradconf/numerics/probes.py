@@ -46,9 +46,7 @@ class Prober:
         self._tolerance = tolerance
         self._columns = columns
         self._draws = Draws(subject.inputs.device)
-        self._fault = tolerance.smallest_fault(
-            subject.inputs.is_complex or subject.outputs.is_complex
-        )
+        self._fault = subject.smallest_fault(tolerance.atol)
         self._stencil = _USUAL
         if "eps" in tolerance.chosen:
             self._stencil = Stencil(tolerance.eps)

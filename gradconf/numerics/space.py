@@ -57,11 +57,13 @@ class Space:
 
     def unit(self, position: int) -> Tensor:
         vector = self.zeros()
-        vector[position] = 1
+        vector.select(0, position).fill_(1)
         return vector
 
     def flatten(self, tensors: Sequence[Tensor | None]) -> Tensor:
         """A new vector, with zeros for `None`."""
+        if len(self.parts) == 1 and tensors[0] is not None:
+            return self._piece(tensors[0], self.parts[0]).clone()
         pieces = [
             self.zeros(part.size) if tensor is None else self._piece(tensor, part)
             for part, tensor in zip(self.parts, tensors, strict=True)
@@ -124,4 +126,7 @@ def is_float(tensor: Tensor) -> bool:
 
 def largest(vector: Tensor) -> float:
     """The greatest magnitude: NaN if there is one, and zero for no elements."""
-    return float(vector.abs().max()) if vector.numel() else 0.0
+    if not vector.numel():
+        return 0.0
+    low, high = torch.aminmax(vector)
+    return max(-float(low), float(high))

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from functools import cached_property
-from math import nan
+from math import nan, sqrt
 from typing import Any
 
 import torch
@@ -10,7 +10,7 @@ from torch import Tensor
 
 from gradconf.numerics import tree
 from gradconf.numerics.binding import Binding
-from gradconf.numerics.space import Space, dense, is_float
+from gradconf.numerics.space import Space, is_float
 
 
 class Subject:
@@ -37,20 +37,17 @@ class Subject:
         self._results: list[Tensor] | None = [self.binding.strided(found[path]) for path in paths]
         self.outputs = Space(paths, self._results, device)
         self.value = self.outputs.flatten(self._results)
+        self.magnitude = sqrt(self.value.dot(self.value))
+        dtypes = [part.dtype for part in (*self.inputs.parts, *self.outputs.parts)]
+        self.dtype = max(dtypes, key=lambda dtype: torch.finfo(dtype).eps)  # it limits differences
 
     @cached_property
     def point(self) -> Tensor:
         return self.inputs.flatten(self._values)
 
-    @cached_property
-    def magnitude(self) -> float:
-        return float(torch.linalg.vector_norm(self.value))
-
-    @cached_property
-    def dtype(self) -> torch.dtype:
-        """The dtype that limits finite differences."""
-        dtypes = {part.dtype for part in (*self.inputs.parts, *self.outputs.parts)}
-        return max(dtypes, key=lambda dtype: (torch.finfo(dtype).eps, str(dtype)))
+    def smallest_fault(self, atol: float) -> float:
+        """The least that a wrong entry is off in its real or its imaginary part."""
+        return atol / sqrt(2) if self.inputs.is_complex or self.outputs.is_complex else atol
 
     @property
     def results(self) -> list[Tensor]:
@@ -85,7 +82,7 @@ class Subject:
                     memory.copy_(values)
 
     def pull_back(
-        self, results: Sequence[Tensor], cotangents: Sequence[Tensor], **options: Any
+        self, results: Sequence[Tensor], cotangents: Sequence[Tensor | None], **options: Any
     ) -> Sequence[Tensor | None]:
         """One backward pass to the user's inputs."""
         __tracebackhide__ = True
@@ -110,7 +107,7 @@ class Subject:
             else:
                 torch.add(values, piece, alpha=step, out=memory)
         try:
-            value = self.outputs.flatten([dense(each) for each in self.run(tensors)])
+            value = self.outputs.flatten(self.run(tensors))
             if value.shape != self.value.shape:
                 raise ValueError("the number of output elements changed")
         except Exception as error:  # our step left the domain: the user did not choose this point

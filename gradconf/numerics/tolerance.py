@@ -1,6 +1,5 @@
 """When two derivatives count as equal."""
 
-from math import sqrt
 from typing import NamedTuple
 
 import torch
@@ -53,7 +52,3 @@ class Tolerance(NamedTuple):
         # Another order of summation moves small elements by the rounding of the large ones.
         rounding = min(1000 * self.roundoff, 0.05) * largest(size)
         return self.allowed(size) + (rounding + self.nondet_tol)
-
-    def smallest_fault(self, is_complex: bool) -> float:
-        """The least that a wrong entry is off in its real or its imaginary part."""
-        return self.atol / sqrt(2) if is_complex else self.atol
