@@ -64,6 +64,13 @@ def test_a_faint_entry_is_found_among_kinks_and_noise(name, seed):
     )
 
 
+@pytest.mark.parametrize("func", [lambda x: (5 * x).exp(), lambda x: x.relu().sum(0, keepdim=True)])
+def test_a_faint_entry_is_found_in_a_loud_row(func):
+    x = leaf(100_000)
+    row, column = int(func(x).argmax()), int(x.argmin())
+    assert failure_of(with_entries(func, {(row, column): 2e-5}), x).input_index == (column,)
+
+
 def test_a_failure_has_the_documented_fields_and_message():
     x, weight = leaf(4, 20), leaf(20, seed=1)
     faulty = with_entries(lambda w: x.detach() * w, {(77, 17): 0.5})

@@ -10,7 +10,7 @@ from torch import Tensor
 from gradconf.numerics.bound import Evidence, chance
 from gradconf.numerics.differences import Estimate, Ladder, scales
 from gradconf.numerics.draws import Draws, spot
-from gradconf.numerics.modes import Forward, Mode
+from gradconf.numerics.modes import Forward, Mode, Reverse
 from gradconf.numerics.subject import Subject
 from gradconf.numerics.tolerance import MARGIN, RESOLVED, Tolerance
 
@@ -37,12 +37,11 @@ class CarefulProber:
         self._tolerance = tolerance
         self._columns = columns
         self._draws = Draws(subject.inputs.device)
-        self._scales = scales(subject.point, tolerance)
         self._fault = subject.smallest_fault(tolerance.atol)
         self._measured: list[Measured] = []
 
-    def examine(self, mode: Mode, insist: bool = False) -> Finding:
-        """With `insist`, go on after agreement within noise while the miss bound is in reach."""
+    def examine(self, mode: Mode, *, insist: bool = False, lenient: bool = False) -> Finding:
+        """`insist` goes on while the miss bound is in reach. `lenient` allows for approximations."""
         __tracebackhide__ = True
         evidence, tolerance = Evidence(), self._tolerance
         slack = 0.0 if tolerance.follows_noise else self._fault / 64
@@ -55,6 +54,8 @@ class CarefulProber:
             measured = self._measure(count, None if count < _ROUNDS or promising else unseen)
             resolved, worst = self._resolved(measured.estimate), 0.0
             for rows, residual, noise in self._residuals(mode, measured, resolved, count == 0):
+                if lenient:
+                    noise += _APPROXIMATION * float(measured.estimate.slope[rows].norm())
                 if not residual <= MARGIN * noise + slack:
                     return Finding(False, False, (measured, rows))
                 worst = max(worst, residual)
@@ -66,6 +67,26 @@ class CarefulProber:
             if count + 1 == _ROUNDS and unseen.all():
                 break
         return Finding(False, not unseen.any())
+
+    def examine_faint_entries(self, mode: Reverse) -> Finding:
+        """Large entries make a row loud, but its faint ones have the tightest tolerance."""
+        __tracebackhide__ = True
+        outputs = self._subject.outputs
+        loud = self._measure(0).estimate.error > self._fault / 1000
+        sizes = self._subject.inputs.zeros()
+        for output, part in enumerate(outputs.parts):
+            sizes += mode.product(
+                output, self._draws.vector(part.size) * outputs.of(part, loud)
+            ).abs()
+        faint = self._tolerance.rtol * sizes <= self._tolerance.atol
+        if loud.any() and faint.any():
+            direction = self._direction() * faint
+            measured = Measured(direction, self._estimate(direction, loud, inf))
+            usable = self._resolved(measured.estimate)
+            for rows, residual, noise in self._residuals(mode, measured, usable, False):
+                if not residual <= MARGIN * noise + self._fault / 64:
+                    return Finding(False, False, (measured, rows))
+        return Finding(False, True)
 
     def noisiest(self) -> tuple[Measured, int] | None:
         """The row that stays furthest from being resolved, if one does."""
@@ -96,28 +117,35 @@ class CarefulProber:
     def _measure(self, count: int, only: Tensor | None = None) -> Measured:
         if count < len(self._measured):
             return self._measured[count]
-        subject, tolerance = self._subject, self._tolerance
-        # On the inputs' grid even at the smallest step, so that every step is taken exactly.
-        grain = _GRAIN if tolerance.is_double else 2.0**-4
-        direction = self._draws.direction(subject.inputs, self._columns)
-        direction = (direction / grain).round_().mul_(grain).mul_(self._scales)
-        cap = tolerance.eps if "eps" in tolerance.chosen else inf
-        if only is None:
-            rows = range(subject.outputs.size)
-            estimate = Ladder(subject, direction, tolerance, rows, up_to=cap).best()
-        else:  # what is left is near a kink, where only small steps help
-            cap = min(cap, 2**-23) if tolerance.is_double else cap
-            estimate = Estimate(subject.outputs.zeros(), subject.outputs.zeros() + inf)
-            ladder = Ladder(subject, direction, tolerance, only.nonzero()[:, 0], up_to=cap)
-            estimate.slope[only], estimate.error[only] = ladder.best()
-        if tolerance.follows_noise:
-            # Autograd rounds too. But where nothing moves at all, it must give exactly zero.
-            slope, error = estimate
-            estimate = Estimate(slope, (error + tolerance.rtol / 64 * slope.abs()) * slope.any())
-        measured = Measured(direction, estimate)
+        # Rows that are left over lie near kinks, where only small steps help.
+        up_to = 2**-23 if only is not None and self._tolerance.is_double else inf
+        direction = self._direction()
+        measured = Measured(direction, self._estimate(direction, only, up_to))
         if count < _ROUNDS:
             self._measured.append(measured)
         return measured
+
+    def _direction(self) -> Tensor:
+        """On the inputs' grid even at the smallest step, so that every step is taken exactly."""
+        subject, tolerance = self._subject, self._tolerance
+        grain = _GRAIN if tolerance.is_double else 2.0**-4
+        direction = self._draws.direction(subject.inputs, self._columns)
+        return (direction / grain).round_().mul_(grain).mul_(scales(subject.point, tolerance))
+
+    def _estimate(self, direction: Tensor, only: Tensor | None, up_to: float) -> Estimate:
+        subject, tolerance = self._subject, self._tolerance
+        up_to = min(up_to, tolerance.eps) if "eps" in tolerance.chosen else up_to
+        rows = range(subject.outputs.size) if only is None else only.nonzero()[:, 0]
+        slope, error = Ladder(subject, direction, tolerance, rows, up_to=up_to).best()
+        if tolerance.follows_noise:
+            # Autograd rounds too. But where nothing moves at all, it must give exactly zero.
+            error = (error + tolerance.rtol / 64 * slope.abs()) * slope.any()
+        if only is None:
+            return Estimate(slope, error)
+        zeros = subject.outputs.zeros()
+        return Estimate(
+            zeros.masked_scatter(only, slope), (zeros + inf).masked_scatter(only, error)
+        )
 
     def _resolved(self, estimate: Estimate) -> Tensor:
         """The rows whose error is small enough for agreement to mean something."""
@@ -134,16 +162,16 @@ class CarefulProber:
         direction, (slope, error) = measured
         slope = slope.masked_fill(~usable, 0)
         rounding = 8 * self._tolerance.roundoff
-        error = error + _APPROXIMATION * slope.abs()
         if not self._tolerance.is_double:  # autograd's sums round at the size of their large terms
-            error += self._tolerance.roundoff * typical_slope(measured.estimate)
+            error = error + self._tolerance.roundoff * typical_slope(measured.estimate)
         if isinstance(mode, Forward):
             residual = (mode.product(direction) - slope).abs_().nan_to_num_(inf, inf)
             residual.masked_fill_(~usable, 0)
             noise = error + rounding * slope.abs()
             noise.masked_fill_(~usable, 0)
             excess = residual - MARGIN * noise
-            for row in (excess.argmax(), residual.argmax()):
+            beyond = excess - MARGIN * _APPROXIMATION * slope.abs()
+            for row in (beyond.argmax(), excess.argmax(), residual.argmax()):
                 yield row[None], float(residual[row]), float(noise[row])
             return
         for output, part in enumerate(self._subject.outputs.parts):

@@ -1,18 +1,13 @@
 """Comparing a mode's Jacobian with finite differences, by the cheapest way that decides."""
 
 from functools import cached_property
-from math import inf
 
-import torch
-
-from gradconf.numerics.careful import CarefulProber, Finding
+from gradconf.numerics.careful import CarefulProber
 from gradconf.numerics.diagnosis import require_finite_values, require_repeatable_values
-from gradconf.numerics.draws import spot
-from gradconf.numerics.entries import Judge
 from gradconf.numerics.failure import CheckFailed, GradcheckError, failure
-from gradconf.numerics.locate import locate, locate_column, locate_kink
 from gradconf.numerics.modes import Mode, Reverse
 from gradconf.numerics.probes import MOST_PROBES, Prober
+from gradconf.numerics.search import Search
 from gradconf.numerics.subject import Subject
 from gradconf.numerics.sweep import sweep
 from gradconf.numerics.tolerance import Tolerance
@@ -48,9 +43,9 @@ class Comparison:
                 self._require_room()
                 sweep(mode, self._tolerance, self._columns)
             elif not isinstance(mode, Reverse):
-                self._spot_check(mode)
+                self._search(mode).spot_check()
         except CheckFailed as error:
-            raise self._root_of(mode, error) from None
+            raise self._search(mode).root_of(error) from None
 
     def search(self, mode: Mode) -> None:
         """Fail with an entry if probes lead to one. Returning proves nothing."""
@@ -58,9 +53,9 @@ class Comparison:
         if self._entries:
             require_finite_values(self._subject)
             try:
-                self._confirm(mode, self._careful.examine(mode))
+                self._search(mode).confirm(self._careful.examine(mode))
             except CheckFailed as error:
-                raise self._root_of(mode, error) from None
+                raise self._search(mode).root_of(error) from None
 
     def verify_with_torch(self, mode: Mode) -> None:
         """Let torch give the verdict. Only the explanation of a failure is ours."""
@@ -119,9 +114,16 @@ class Comparison:
         finding = self._careful.examine(mode, insist=not accepts_noise and cost > 4 * _CAREFUL)
         if finding.proven:
             return True
+        search = self._search(mode)
+        search.confirm(finding)
+        if not accepts_noise:
+            return False
+        if finding.differing:
+            search.confirm(finding := self._careful.examine(mode, lenient=True))
         if finding.within_noise:
-            return accepts_noise
-        self._confirm(mode, finding)
+            if isinstance(mode, Reverse) and tolerance.is_double:
+                search.confirm(self._careful.examine_faint_entries(mode))
+            return True
         if self._fast_mode and not self._careful.agrees_in_norm(mode):
             require_repeatable_values(self._subject, tolerance)
             raise failure(
@@ -131,47 +133,8 @@ class Comparison:
             )
         return self._fast_mode
 
-    def _confirm(self, mode: Mode, finding: Finding) -> None:
-        """Fail if the entry that a residual leads to fails by itself."""
-        __tracebackhide__ = True
-        if finding.differing:
-            row, column = locate(mode, self._tolerance, self._columns, *finding.differing)
-            problem = self._judge(mode, self._subject.outputs.place(row).positions, column)
-        else:
-            problem = None if finding.within_noise else self._at_noisiest_row(mode)
-        if problem:
-            raise problem
-
-    def _at_noisiest_row(self, mode: Mode) -> CheckFailed | None:
-        subject, found = self._subject, self._careful.noisiest()
-        if found is None:
-            return None
-        measured, row = found
-        rows, where = subject.outputs.place(row).positions, (self._tolerance, self._columns)
-        column = locate_kink(subject, *where, measured.direction, row)
-        return self._judge(mode, rows, column) or self._judge(
-            mode, rows, locate_column(mode, *where, measured.direction, row)
-        )
-
-    def _root_of(self, mode: Mode, error: CheckFailed) -> CheckFailed:
-        """An infinite slope at one point spreads NaN over entries that are not at fault."""
-        if error.analytical is None or abs(error.analytical) < inf or error.cause == "kink":
-            return error
-        problem = self._at_noisiest_row(mode)
-        return problem if problem and problem.cause == "kink" else error
-
-    def _spot_check(self, mode: Mode) -> None:
-        """Dense tangents never reach code that treats zeros specially, so try a one-hot one."""
-        __tracebackhide__ = True
-        problem = self._judge(mode, range(self._subject.outputs.size), spot(self._columns))
-        if problem and problem.cause == "wrong_gradient":
-            raise problem
-
-    def _judge(self, mode: Mode, rows: range, column: int) -> CheckFailed | None:
-        columns = self._subject.inputs.place(column).positions
-        analytical = torch.stack([mode.entries(rows, each) for each in columns], dim=1)
-        scale = self._careful.scale if self._tolerance.follows_noise else 0.0
-        return next(Judge(mode, self._tolerance, scale).failures(rows, columns, analytical), None)
+    def _search(self, mode: Mode) -> Search:
+        return Search(mode, self._tolerance, self._columns, self._careful)
 
     @cached_property
     def _prober(self) -> Prober:

@@ -1,0 +1,66 @@
+"""Following what probes found to one entry, and failing if that entry fails by itself."""
+
+from math import inf
+
+import torch
+
+from gradconf.numerics.careful import CarefulProber, Finding
+from gradconf.numerics.draws import spot
+from gradconf.numerics.entries import Judge
+from gradconf.numerics.failure import CheckFailed
+from gradconf.numerics.locate import locate, locate_column, locate_kink
+from gradconf.numerics.modes import Mode
+from gradconf.numerics.tolerance import Tolerance
+
+
+class Search:
+    def __init__(
+        self, mode: Mode, tolerance: Tolerance, columns: range, careful: CarefulProber
+    ) -> None:
+        self._mode = mode
+        self._subject = mode.subject
+        self._tolerance = tolerance
+        self._columns = columns
+        self._careful = careful
+
+    def confirm(self, finding: Finding) -> None:
+        __tracebackhide__ = True
+        if finding.differing:
+            row, column = locate(self._mode, self._tolerance, self._columns, *finding.differing)
+            problem = self._judge(self._subject.outputs.place(row).positions, column)
+        else:
+            problem = None if finding.within_noise else self._at_noisiest_row()
+        if problem:
+            raise problem
+
+    def spot_check(self) -> None:
+        """Dense tangents never reach code that treats zeros specially, so try a one-hot one."""
+        __tracebackhide__ = True
+        problem = self._judge(range(self._subject.outputs.size), spot(self._columns))
+        if problem and problem.cause == "wrong_gradient":
+            raise problem
+
+    def root_of(self, error: CheckFailed) -> CheckFailed:
+        """An infinite slope at one point spreads NaN over entries that are not at fault."""
+        if error.analytical is None or abs(error.analytical) < inf or error.cause == "kink":
+            return error
+        problem = self._at_noisiest_row()
+        return problem if problem and problem.cause == "kink" else error
+
+    def _at_noisiest_row(self) -> CheckFailed | None:
+        found = self._careful.noisiest()
+        if found is None:
+            return None
+        measured, row = found
+        rows = self._subject.outputs.place(row).positions
+        where = (self._tolerance, self._columns, measured.direction, row)
+        return self._judge(rows, locate_kink(self._subject, *where)) or self._judge(
+            rows, locate_column(self._mode, *where)
+        )
+
+    def _judge(self, rows: range, column: int) -> CheckFailed | None:
+        columns = self._subject.inputs.place(column).positions
+        analytical = torch.stack([self._mode.entries(rows, each) for each in columns], dim=1)
+        scale = self._careful.scale if self._tolerance.follows_noise else 0.0
+        judge = Judge(self._mode, self._tolerance, scale)
+        return next(judge.failures(rows, columns, analytical), None)
