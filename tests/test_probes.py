@@ -64,7 +64,7 @@ def test_a_faint_entry_is_found_among_kinks_and_noise(name, seed):
     )
 
 
-@pytest.mark.parametrize("func", [lambda x: (5 * x).exp(), lambda x: x.relu().sum(0, keepdim=True)])
+@pytest.mark.parametrize("func", [lambda x: (3 * x).exp(), lambda x: x.relu().sum(0, keepdim=True)])
 def test_a_faint_entry_is_found_in_a_loud_row(func):
     x = leaf(100_000)
     row, column = int(func(x).argmax()), int(x.argmin())

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from gradconf.numerics.bound import Evidence, chance
-from gradconf.numerics.differences import Estimate, Ladder, scales
+from gradconf.numerics.differences import Estimate, Ladder, Stencil, scales
 from gradconf.numerics.draws import Draws, spot
 from gradconf.numerics.modes import Forward, Mode, Reverse
 from gradconf.numerics.subject import Subject
@@ -41,7 +41,7 @@ class CarefulProber:
         self._measured: list[Measured] = []
 
     def examine(self, mode: Mode, *, insist: bool = False, lenient: bool = False) -> Finding:
-        """`insist` goes on while the miss bound is in reach. `lenient` allows for approximations."""
+        """`insist` goes on while the miss bound is in reach; `lenient` allows approximations."""
         __tracebackhide__ = True
         evidence, tolerance = Evidence(), self._tolerance
         slack = 0.0 if tolerance.follows_noise else self._fault / 64
@@ -68,24 +68,24 @@ class CarefulProber:
                 break
         return Finding(False, not unseen.any())
 
-    def examine_faint_entries(self, mode: Reverse) -> Finding:
-        """Large entries make a row loud, but its faint ones have the tightest tolerance."""
+    def examine_zeros(self, mode: Reverse) -> Finding:
+        """Large entries make a row loud, but its zeros have the tightest tolerance.
+
+        So move only the inputs that autograd calls faint, and look at the rows that stand still.
+        """
         __tracebackhide__ = True
-        outputs = self._subject.outputs
+        outputs, tolerance = self._subject.outputs, self._tolerance
         loud = self._measure(0).estimate.error > self._fault / 1000
         sizes = self._subject.inputs.zeros()
         for output, part in enumerate(outputs.parts):
-            sizes += mode.product(
-                output, self._draws.vector(part.size) * outputs.of(part, loud)
-            ).abs()
-        faint = self._tolerance.rtol * sizes <= self._tolerance.atol
-        if loud.any() and faint.any():
-            direction = self._direction() * faint
-            measured = Measured(direction, self._estimate(direction, loud, inf))
-            usable = self._resolved(measured.estimate)
-            for rows, residual, noise in self._residuals(mode, measured, usable, False):
-                if not residual <= MARGIN * noise + self._fault / 64:
-                    return Finding(False, False, (measured, rows))
+            weights = self._draws.vector(part.size) * outputs.of(part, loud)
+            sizes += mode.product(output, weights).abs()
+        direction = self._direction() * (tolerance.rtol * sizes <= tolerance.atol)
+        slope, _ = Stencil(min(2**-26, tolerance.eps)).slope(self._subject, direction)
+        measured = Measured(direction, Estimate(slope, outputs.zeros()))
+        for rows, residual, _ in self._residuals(mode, measured, loud & (slope == 0), False):
+            if not residual <= self._fault / 8:
+                return Finding(False, False, (measured, rows))
         return Finding(False, True)
 
     def noisiest(self) -> tuple[Measured, int] | None:
@@ -117,10 +117,8 @@ class CarefulProber:
     def _measure(self, count: int, only: Tensor | None = None) -> Measured:
         if count < len(self._measured):
             return self._measured[count]
-        # Rows that are left over lie near kinks, where only small steps help.
-        up_to = 2**-23 if only is not None and self._tolerance.is_double else inf
         direction = self._direction()
-        measured = Measured(direction, self._estimate(direction, only, up_to))
+        measured = Measured(direction, self._estimate(direction, only))
         if count < _ROUNDS:
             self._measured.append(measured)
         return measured
@@ -132,8 +130,10 @@ class CarefulProber:
         direction = self._draws.direction(subject.inputs, self._columns)
         return (direction / grain).round_().mul_(grain).mul_(scales(subject.point, tolerance))
 
-    def _estimate(self, direction: Tensor, only: Tensor | None, up_to: float) -> Estimate:
+    def _estimate(self, direction: Tensor, only: Tensor | None) -> Estimate:
         subject, tolerance = self._subject, self._tolerance
+        # Rows that are left over lie near kinks, where only small steps help.
+        up_to = 2**-23 if only is not None and tolerance.is_double else inf
         up_to = min(up_to, tolerance.eps) if "eps" in tolerance.chosen else up_to
         rows = range(subject.outputs.size) if only is None else only.nonzero()[:, 0]
         slope, error = Ladder(subject, direction, tolerance, rows, up_to=up_to).best()
@@ -142,10 +142,9 @@ class CarefulProber:
             error = (error + tolerance.rtol / 64 * slope.abs()) * slope.any()
         if only is None:
             return Estimate(slope, error)
-        zeros = subject.outputs.zeros()
-        return Estimate(
-            zeros.masked_scatter(only, slope), (zeros + inf).masked_scatter(only, error)
-        )
+        whole = Estimate(subject.outputs.zeros(), subject.outputs.zeros() + inf)
+        whole.slope[only], whole.error[only] = slope, error
+        return whole
 
     def _resolved(self, estimate: Estimate) -> Tensor:
         """The rows whose error is small enough for agreement to mean something."""

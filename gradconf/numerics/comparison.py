@@ -121,8 +121,7 @@ class Comparison:
         if finding.differing:
             search.confirm(finding := self._careful.examine(mode, lenient=True))
         if finding.within_noise:
-            if isinstance(mode, Reverse) and tolerance.is_double:
-                search.confirm(self._careful.examine_faint_entries(mode))
+            search.check_zeros()
             return True
         if self._fast_mode and not self._careful.agrees_in_norm(mode):
             require_repeatable_values(self._subject, tolerance)

@@ -9,7 +9,7 @@ from gradconf.numerics.draws import spot
 from gradconf.numerics.entries import Judge
 from gradconf.numerics.failure import CheckFailed
 from gradconf.numerics.locate import locate, locate_column, locate_kink
-from gradconf.numerics.modes import Mode
+from gradconf.numerics.modes import Mode, Reverse
 from gradconf.numerics.tolerance import Tolerance
 
 
@@ -25,20 +25,18 @@ class Search:
 
     def confirm(self, finding: Finding) -> None:
         __tracebackhide__ = True
-        if finding.differing:
-            row, column = locate(self._mode, self._tolerance, self._columns, *finding.differing)
-            problem = self._judge(self._subject.outputs.place(row).positions, column)
-        else:
-            problem = None if finding.within_noise else self._at_noisiest_row()
-        if problem:
+        if problem := self._follow(finding):
             raise problem
+
+    def check_zeros(self) -> None:
+        __tracebackhide__ = True
+        if isinstance(self._mode, Reverse) and self._tolerance.is_double:
+            _raise_if_wrong(self._follow(self._careful.examine_zeros(self._mode)))
 
     def spot_check(self) -> None:
         """Dense tangents never reach code that treats zeros specially, so try a one-hot one."""
         __tracebackhide__ = True
-        problem = self._judge(range(self._subject.outputs.size), spot(self._columns))
-        if problem and problem.cause == "wrong_gradient":
-            raise problem
+        _raise_if_wrong(self._judge(range(self._subject.outputs.size), spot(self._columns)))
 
     def root_of(self, error: CheckFailed) -> CheckFailed:
         """An infinite slope at one point spreads NaN over entries that are not at fault."""
@@ -46,6 +44,12 @@ class Search:
             return error
         problem = self._at_noisiest_row()
         return problem if problem and problem.cause == "kink" else error
+
+    def _follow(self, finding: Finding) -> CheckFailed | None:
+        if not finding.differing:
+            return None if finding.within_noise else self._at_noisiest_row()
+        row, column = locate(self._mode, self._tolerance, self._columns, *finding.differing)
+        return self._judge(self._subject.outputs.place(row).positions, column)
 
     def _at_noisiest_row(self) -> CheckFailed | None:
         found = self._careful.noisiest()
@@ -64,3 +68,10 @@ class Search:
         scale = self._careful.scale if self._tolerance.follows_noise else 0.0
         judge = Judge(self._mode, self._tolerance, scale)
         return next(judge.failures(rows, columns, analytical), None)
+
+
+def _raise_if_wrong(problem: CheckFailed | None) -> None:
+    """For an extra look, after probes have passed with better steps than one entry is allowed."""
+    __tracebackhide__ = True
+    if problem and problem.cause == "wrong_gradient":
+        raise problem
