@@ -1,3 +1,3 @@
-from gradconf.cli.main import main
+from gradconf.cli.main import run
 
-raise SystemExit(main())
+raise SystemExit(run())

@@ -31,7 +31,7 @@ class Sample(NamedTuple):
         return (width * height if order == 1 else (width + height) * width) <= 2**24
 
 
-def differentiable_ops(dtype):
+def differentiable_ops(dtype, order=1):
     # Importing torch's test tools freezes the flags of torch.backends, and reseeds.
     with warnings.catch_warnings(action="ignore"):
         from torch.testing._internal.common_methods_invocations import op_db
@@ -39,7 +39,7 @@ def differentiable_ops(dtype):
         op
         for op in op_db
         if op.supports_autograd and dtype in op.supported_backward_dtypes("cpu")
-        if dtype in op.supported_dtypes("cpu")
+        if dtype in op.supported_dtypes("cpu") and (order == 1 or op.supports_gradgrad)
     ]
 
 

@@ -36,7 +36,7 @@ LAYOUT_MATTERS = {
 
 
 def chosen_samples(dtype, order=1, **options):
-    ops = [op for op in differentiable_ops(dtype) if order == 1 or op.supports_gradgrad]
+    ops = differentiable_ops(dtype, order)
     if not EVERYTHING:
         ops = random.Random(f"{dtype}{order}").sample(ops, 60)
         ops = [op for op in ops if op.name != "grid_sampler_3d"]  # millions of elements

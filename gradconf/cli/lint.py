@@ -90,6 +90,7 @@ class _Checker:
     def __init__(self, project: Project) -> None:
         self.rules = Rules(project)
         self._words = [word.encode() for word in self.rules.words]
+        self._stems = [a for a in self._words if not any(b in a for b in {*self._words} - {a})]
         self._pattern = re.compile(rb"(?:%b)\b" % b"|".join(map(re.escape, self._words)))
 
     def check(self, file: str, *, always: bool) -> list[Finding]:
@@ -100,7 +101,11 @@ class _Checker:
                 return []
             with warnings.catch_warnings(action="ignore"):
                 tree = ast.parse(source)
-            problems = list(self.rules.problems(Path(file), tree)) if self._mentions(source) else []
+            problems = (
+                list(self.rules.problems(Path(file), tree, source))
+                if self._mentions(source)
+                else []
+            )
         except SyntaxError as error:
             where = (error.lineno or 1, max(error.offset or 1, 1))
             return [Finding(file, *where, "GC000", f"does not parse: {error.msg}")]
@@ -115,7 +120,7 @@ class _Checker:
         ]
 
     def _mentions(self, source: bytes) -> bool:
-        return any(word in source for word in self._words)
+        return any(word in source for word in self._stems)
 
     def _mentions_in_code(self, source: bytes) -> bool:
         """Whether a word stands outside comments and strings, or could through a string."""

@@ -68,8 +68,9 @@ class Rules:
         for module, _, name in (each.rpartition(".") for each in self._comparisons):
             self._exports.setdefault(module, set()).add(name)
 
-    def problems(self, file: Path, tree: ast.Module) -> Iterator[Problem]:
-        for use in references(tree, self._exports):
+    def problems(self, file: Path, tree: ast.Module, source: bytes) -> Iterator[Problem]:
+        names = {*self.words, *_BY_NAME, "settings"}
+        for use in references(tree, source.splitlines(), names, self._exports):
             module, _, name = use.target.rpartition(".")
             if use.target in _TORCH_CHECKERS:
                 message = f"torch's {name} ignores gradconf's settings. Use gradconf.{name}"

@@ -1,6 +1,7 @@
 """The `gradconf` command."""
 
 import argparse
+import gc
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -9,6 +10,12 @@ from gradconf.cli.audit import audit
 from gradconf.cli.errors import UsageError
 from gradconf.cli.lint import FORMATS, lint
 from gradconf.config.errors import ConfigError
+
+
+def run() -> int:
+    """The program. Its syntax trees hold no cycles, so collecting garbage would only cost time."""
+    gc.disable()
+    return main()
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -19,9 +19,14 @@ class Reference(NamedTuple):
     skipped: int = 0  # arguments of `call` that are not its own
 
 
-def references(tree: ast.Module, exports: dict[str, set[str]]) -> Iterator[Reference]:
-    """Every use, and every import that is never used. `exports` is what star imports bring."""
-    resolver = _Resolver(exports)
+def references(
+    tree: ast.Module, lines: list[bytes], words: set[str], exports: dict[str, set[str]]
+) -> Iterator[Reference]:
+    """The uses, and the imports without one, of at least everything whose name is in `words`.
+
+    `exports` is what each module's star import brings.
+    """
+    resolver = _Resolver(lines, words, exports)
     resolver.run(tree)
     yield from resolver.found
     used = [each.target for each in resolver.found]
@@ -31,7 +36,9 @@ def references(tree: ast.Module, exports: dict[str, set[str]]) -> Iterator[Refer
 
 
 class _Resolver(ast.NodeVisitor):
-    def __init__(self, exports: dict[str, set[str]]) -> None:
+    def __init__(self, lines: list[bytes], words: set[str], exports: dict[str, set[str]]) -> None:
+        self._lines = lines
+        self._words = {word.encode() for word in words}  # and their aliases, as they are bound
         self.found: list[Reference] = []
         self.imports: list[Reference] = []
         self._exports = exports
@@ -46,6 +53,9 @@ class _Resolver(ast.NodeVisitor):
         self.visit(tree)
         while self._later:  # a body runs after the scope around it has bound its names
             function, outer, self._holders = self._later.pop()
+            text = b"".join(self._lines[function.lineno - 1 : function.end_lineno])
+            if text.isascii() and not any(word in text for word in self._words):
+                continue
             self._names = self._enclosing = outer.new_child()
             given = function.args
             positional = [*given.posonlyargs, *given.args]
@@ -158,6 +168,8 @@ class _Resolver(ast.NodeVisitor):
                 self.visit(target)
 
     def _bind(self, name: str, *targets: str) -> None:
+        if any(target.rpartition(".")[2].encode() in self._words for target in targets):
+            self._words.add(name.encode())
         before = self._names.maps[0].get(name, frozenset()) if self._branches else frozenset()
         # Capped, or `x = x.a` in one branch after another would double them each time.
         self._names[name] = frozenset(sorted(before.union(targets), key=len)[:8])

@@ -1,8 +1,7 @@
 """Wrapping any kind of function so that frames are in force while, and only while, it runs."""
 
 import inspect
-from collections.abc import AsyncGenerator, Callable, Generator, Iterator
-from contextlib import contextmanager
+from collections.abc import AsyncGenerator, Callable, Generator
 from functools import update_wrapper
 from types import FunctionType
 from typing import Any
@@ -91,7 +90,7 @@ class _Activation:
         self._shared = bool(test and opened and all(f.owner in test.decorators for f in opened))
         if test and self._shared:
             test.frames += opened
-        self._held = () if self._shared else tuple(opened)
+        self.held = () if self._shared else tuple(opened)
 
     def __enter__(self) -> "_Activation":
         return self
@@ -104,16 +103,23 @@ class _Activation:
             for frame in reversed(self._opened):
                 frame.finish()
 
-    @contextmanager
-    def resumed(self) -> Iterator[None]:
-        outer = stack.blocks.get()
-        stack.blocks.set(outer + self._held)
-        try:
-            yield
-        finally:
-            inner = stack.blocks.get()
-            self._held = tuple(frame for frame in inner if frame not in outer)
-            stack.blocks.set(tuple(frame for frame in outer if frame in inner))
+
+class _Resumed:
+    """One stretch in which a call runs. A class, as `contextmanager` doubles a decorator's cost."""
+
+    def __init__(self, call: _Activation) -> None:
+        self._call = call
+
+    def __enter__(self) -> None:
+        self._outer = stack.blocks.get()
+        stack.blocks.set(self._outer + self._call.held)
+
+    def __exit__(self, *details: object) -> None:
+        outer, inner = self._outer, stack.blocks.get()
+        if inner != outer + self._call.held:  # the call opened or closed a block
+            self._call.held = tuple(frame for frame in inner if frame not in outer)
+            outer = tuple(frame for frame in outer if frame in inner)
+        stack.blocks.set(outer)
 
 
 def scoped(function: Any, opener: Opener) -> Around:
@@ -121,12 +127,12 @@ def scoped(function: Any, opener: Opener) -> Around:
 
     def plain(wrapped: Any, instance: object, args: Any, kwargs: Any) -> Any:
         __tracebackhide__ = True
-        with _Activation(opener(instance, args, kwargs)) as call, call.resumed():
+        with _Activation(opener(instance, args, kwargs)) as call, _Resumed(call):
             return wrapped(*args, **kwargs)
 
     async def coroutine(wrapped: Any, instance: object, args: Any, kwargs: Any) -> Any:
         __tracebackhide__ = True
-        with _Activation(opener(instance, args, kwargs)) as call, call.resumed():
+        with _Activation(opener(instance, args, kwargs)) as call, _Resumed(call):
             return await wrapped(*args, **kwargs)
 
     def generator(
@@ -137,7 +143,7 @@ def scoped(function: Any, opener: Opener) -> Around:
             resume, argument = inner.send, None
             while True:
                 try:
-                    with call.resumed():
+                    with _Resumed(call):
                         item = resume(argument)
                 except StopIteration as stop:
                     return stop.value
@@ -154,7 +160,7 @@ def scoped(function: Any, opener: Opener) -> Around:
             resume, argument = inner.asend, None
             while True:
                 try:
-                    with call.resumed():
+                    with _Resumed(call):
                         item = await resume(argument)
                 except StopAsyncIteration:
                     return

@@ -1,7 +1,7 @@
 """Beginning and ending a `RunningTest` around each pytest item."""
 
-from collections.abc import Generator
-from functools import cache, partial
+from collections.abc import Callable, Generator
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +12,7 @@ from gradconf.config.classes import class_scopes
 from gradconf.config.environment import environment
 from gradconf.config.errors import ConfigError
 from gradconf.config.fields import make_layer
-from gradconf.config.project import find_project
+from gradconf.config.project import Project
 from gradconf.config.stack import Frame, RunningTest
 from gradconf.config.wrapping import scopes_on
 from gradconf.policy.conditions import Conditional, is_slow
@@ -21,8 +21,8 @@ from gradconf.policy.tiers import skip_reason
 
 
 class Lifecycle:
-    def __init__(self, root: Path, surveying: bool) -> None:
-        self._project_of = cache(lambda file: find_project(file.parent, root))
+    def __init__(self, project_of: Callable[[Path], Project], surveying: bool) -> None:
+        self._project_of = project_of
         self._surveying = surveying
         self._tests: dict[pytest.Item, RunningTest] = {}
         self._fixture_blocks: dict[pytest.FixtureDef[Any], list[Frame]] = {}

@@ -10,8 +10,8 @@ from gradconf.config.environment import ONLY, TIER, environment, parse_only, par
 from gradconf.config.errors import ConfigError
 from gradconf.config.project import Project, find_project
 from gradconf.policy.approvals import load_policy
+from gradconf.testing.activation import Activation
 from gradconf.testing.adoption import adopt
-from gradconf.testing.lifecycle import Lifecycle
 from gradconf.testing.summary import Summary
 
 _PROJECT = pytest.StashKey[Project]()
@@ -36,7 +36,7 @@ def pytest_configure(config: pytest.Config) -> None:
         _start(config)
     config.addinivalue_line("markers", "gradconf(**settings): gradconf settings for this test")
     surveying = config.getoption("gradconf_survey")
-    config.pluginmanager.register(Lifecycle(config.rootpath, surveying), "gradconf-lifecycle")
+    config.pluginmanager.register(Activation(config, surveying), "gradconf-activation")
     config.pluginmanager.register(Summary(config.stash[_PROJECT], surveying), "gradconf-summary")
 
 

@@ -7,7 +7,6 @@ from typing import Any
 
 import pytest
 
-from gradconf.cli.unused import unused_entries
 from gradconf.config.fields import CHECKS
 from gradconf.config.project import Project
 from gradconf.policy import properties
@@ -59,6 +58,8 @@ class Summary:
                 yield f"{check:<22}" + "".join(f"{count:>11}" for count in counts)
 
     def _lists(self) -> Iterator[str]:
+        from gradconf.cli.unused import unused_entries  # brings the linter, which few runs need
+
         known = [
             f"{text} ({count} test{'s' * (count != 1)})"
             for (name, text), count in sorted(self._notes.items())

@@ -127,7 +127,7 @@ def float32():
         x = leaf(size, dtype=torch.float32)
         top = int(x.detach().cos().argmax())
         kinds = {
-            "the whole gradient": lambda e: lambda x: scaled_gradient(x, 1 + e).sin(),
+            "the whole gradient": lambda e: lambda t: scaled_gradient(t, 1 + e).sin(),
             "one entry": lambda e, top=top: with_entries(torch.sin, {(top, top): e}),
         }
         for kind, faulty in kinds.items():

@@ -24,10 +24,8 @@ def operators():
     for order, (theirs, ours) in CHECKERS.items():
         for dtype in (torch.float64, torch.complex128):
             times, different = [], Counter()
-            for op in differentiable_ops(dtype):
-                for sample in (
-                    samples_of(op, dtype, LIMIT) if order == 1 or op.supports_gradgrad else ()
-                ):
+            for op in differentiable_ops(dtype, order):
+                for sample in samples_of(op, dtype, LIMIT):
                     if not sample.suits_full_mode(order):
                         continue
                     (mine, short), (expected, long) = _timed(ours, sample), _timed(theirs, sample)

@@ -41,13 +41,15 @@ def scopes():
 
 
 def plugin():
-    """5,000 tests that never check a gradient."""
+    """5,000 tests that never check a gradient, without and with a project table."""
     with tempfile.TemporaryDirectory() as folder:
         for number in range(50):
             tests = "".join(f"def test_{n}(): pass\n" for n in range(100))
             Path(folder, f"test_{number}.py").write_text(tests)
         runs = command(*PYTEST, cwd=folder), command(*PYTEST, "-p", "no:gradconf", cwd=folder)
         report("5,000 empty tests", *race(*runs, budget=40), "without the plugin")
+        Path(folder, "pyproject.toml").write_text("[tool.gradconf]\nstrict = true")
+        report("the same, with a table", *race(*runs, budget=40), "without the plugin")
 
 
 SUITE = """
