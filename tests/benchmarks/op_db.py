@@ -20,26 +20,36 @@ def _timed(checker, sample):
 
 
 def operators():
-    """Verdicts and times, for every sample whose Jacobian torch can hold."""
-    for order, (theirs, ours) in CHECKERS.items():
-        for dtype in (torch.float64, torch.complex128):
-            times, different = [], Counter()
-            for op in differentiable_ops(dtype, order):
-                for sample in samples_of(op, dtype, LIMIT):
-                    if not sample.suits_full_mode(order):
-                        continue
-                    (mine, short), (expected, long) = _timed(ours, sample), _timed(theirs, sample)
-                    if mine == expected == "pass":
-                        times.append((short, long))
-                    elif "pass" in (mine, expected):
-                        different[f"{op.full_name} (torch: {expected}, gradconf: {mine})"] += 1
-            short, long = map(sum, zip(*times, strict=True))
-            print(
-                f"order {order}, {dtype}: {len(times)} samples pass both; {short:.1f} s against "
-                f"{long:.1f} s, {long / short:.1f}x; geometric mean "
-                f"{geometric_mean(b / a for a, b in times):.1f}x; different: {dict(different)}",
-                flush=True,
-            )
+    """Verdicts and times in first order, for every sample whose Jacobian torch can hold."""
+    _compare(1, torch.float64)
+    _compare(1, torch.complex128)
+
+
+def operators2():
+    """The same in second order."""
+    _compare(2, torch.float64)
+    _compare(2, torch.complex128)
+
+
+def _compare(order, dtype):
+    theirs, ours = CHECKERS[order]
+    times, different = [], Counter()
+    for op in differentiable_ops(dtype, order):
+        for sample in samples_of(op, dtype, LIMIT):
+            if not sample.suits_full_mode(order):
+                continue
+            (mine, short), (expected, long) = _timed(ours, sample), _timed(theirs, sample)
+            if mine == expected == "pass":
+                times.append((short, long))
+            elif "pass" in (mine, expected):
+                different[f"{op.full_name} (torch: {expected}, gradconf: {mine})"] += 1
+    short, long = map(sum, zip(*times, strict=True))
+    print(
+        f"{dtype}: {len(times)} samples pass both; {short:.1f} s against {long:.1f} s, "
+        f"{long / short:.1f}x; geometric mean {geometric_mean(b / a for a, b in times):.1f}x; "
+        f"different: {dict(different)}",
+        flush=True,
+    )
 
 
 def operators32():
