@@ -66,6 +66,15 @@ def _beside_its_detached_self(f):
     return (lambda a, b: f(a) * b), (x, x.detach())
 
 
+def _put_into_a_module(f):
+    def func(weight, x):
+        module = nn.Module()
+        module.weight = weight
+        return f(next(module.parameters())) * x
+
+    return func, (nn.Parameter(leaf(5).detach()), leaf(5, seed=1))
+
+
 # Each builds a call around `f`, which is either right or wrong.
 SHAPES = {
     "list": lambda f: (lambda xs: xs[0] * f(xs[1]), ([leaf(5), leaf(5, seed=1)],)),
@@ -89,6 +98,7 @@ SHAPES = {
     "shared storage": _sharing_storage,
     "generator": _own_generator,
     "inference tensor": _made_in_inference_mode,
+    "parameter": _put_into_a_module,
     "same twice": _same_twice,
     "detached twin": _beside_its_detached_self,
 }

@@ -153,6 +153,16 @@ def test_every_combination_of_tier_and_selection(suite, monkeypatch, way, tier, 
     assert os.environ["GRADCONF_TIER"] == ("slow" if options else tier)
 
 
+def test_the_tier_outlasts_a_fixture_that_clears_the_variables(suite):
+    code = """
+    @pytest.fixture
+    def clean(monkeypatch): monkeypatch.delenv("GRADCONF_TIER")
+    @gradconf.slow
+    def test(clean): pass
+    """
+    suite(code, "--gradconf-tier=slow").assert_outcomes(passed=1)
+
+
 def test_when_with_pytests_parameters(suite):
     code = """
     @pytest.mark.parametrize("n", range(7))

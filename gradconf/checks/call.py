@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from gradconf.config.fields import Settings
-from gradconf.numerics.binding import Binding
+from gradconf.numerics.binding import Binding, same_kind
 from gradconf.numerics.comparison import Comparison
 from gradconf.numerics.draws import Draws
 from gradconf.numerics.failure import element, failure
@@ -99,7 +99,9 @@ class Call:
     def variant(self, substitutes: dict[int, Tensor]) -> Run:
         """A run with other tensors in some slots. Frozen ones get a zero gradient."""
         subject, binding = self.subject, self.binding
-        tensors = subject.substituting(substitutes)
+        tensors = subject.substituting(
+            {slot: same_kind(binding.tensors[slot], each) for slot, each in substitutes.items()}
+        )
         results = subject.run(tensors)
         slots = [slot for slot in binding.variables if tensors[slot].requires_grad]
         cotangents = [each.clone() for each in self.cotangents]

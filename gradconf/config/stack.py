@@ -37,6 +37,7 @@ class RunningTest:
     decorators: Sequence[object] = ()  # the scopes on the test function
     parameters: Mapping[str, Any] = {}
     instruct: Callable[[Any], None] | None = None  # hands pytest the marks of a `when`
+    tier: str | None = None
     surveying = False
     ledger: Frame | None = None  # kept by the policy
 
@@ -48,6 +49,7 @@ class RunningTest:
 
     def locate(self, project: Project, file: Path, name: str) -> None:
         self.project, self._file, self._name = project, file, name
+        self.tier = environment().tier  # held, since a fixture may clear the variables
 
     @cached_property
     def test_id(self) -> str:

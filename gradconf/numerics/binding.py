@@ -157,7 +157,7 @@ class Binding:
             return form.leaf(form.values)
         if tensor.is_leaf and not any(tensor is earlier for earlier in self._given[:slot]):
             return tensor
-        return tensor.detach().requires_grad_()
+        return same_kind(tensor, tensor.detach().requires_grad_())
 
     def _separate_memory(self) -> None:
         strided = {id(each): each for each in self.tensors if each.layout == torch.strided}
@@ -194,6 +194,13 @@ class Binding:
             # Its gradient must not flow on to the inputs that it was computed from.
             self._cleanup.callback(node.register_prehook(_dropping(number)).remove)
         return bool(reached)
+
+
+def same_kind(original: Tensor, substitute: Tensor) -> Tensor:
+    """A function may put an argument into a module, which registers only a `Parameter`."""
+    if isinstance(original, nn.Parameter):
+        return nn.Parameter(substitute, substitute.requires_grad)
+    return substitute
 
 
 def _dropping(number: int) -> Callable[[tuple[Any, ...]], tuple[Any, ...]]:

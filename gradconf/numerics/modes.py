@@ -9,9 +9,11 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
+from gradconf.numerics.binding import same_kind
 from gradconf.numerics.failure import failure, overwritten
 from gradconf.numerics.space import largest
 from gradconf.numerics.subject import Subject
+from gradconf.numerics.unsupported import is_refusal
 
 
 class Reverse:
@@ -77,10 +79,10 @@ class Forward:
             }
             try:
                 result = binding.call(subject.substituting(duals))
-            except RuntimeError as error:
-                if self._needs_history or "require grad" not in str(error):
+            except Exception as error:
+                if self._needs_history or is_refusal(error):
                     raise
-                self._needs_history = True  # the function takes a gradient itself
+                self._needs_history = True  # the function may take a gradient itself
             else:
                 if self.captured is None:
                     self.captured = binding.reached_directly(result, binding.variables)
@@ -94,12 +96,15 @@ class Forward:
         leaf = self.subject.binding.tensors[slot]
         plain = leaf.detach().requires_grad_(self._needs_history)
         if tangent is None:
-            return plain
+            return same_kind(leaf, plain)
         dual: Tensor = forward_ad.make_dual(plain, tangent)
-        if slot not in (self.captured or ()):
+        # A Parameter, or the very tensor that a closure holds, gains a tangent only by a write.
+        if slot in (self.captured or ()):
+            self.subject.forget_results()
+        elif isinstance(leaf, torch.nn.Parameter) and slot < self.subject.binding.argument_count:
+            leaf = torch.nn.Parameter(leaf.detach().clone())
+        else:
             return dual
-        # A closure holds this very tensor, which can only gain a tangent through a write.
-        self.subject.forget_results()
         with torch.no_grad():
             return leaf.copy_(dual.clone())
 

@@ -4,7 +4,7 @@ from unittest import SkipTest
 
 from gradconf.config.environment import TIER, environment
 from gradconf.config.scope import Scope
-from gradconf.config.stack import Frame
+from gradconf.config.stack import Frame, running_test
 
 
 def skip_reason(is_slow: bool, tier: str) -> str | None:
@@ -16,7 +16,8 @@ def skip_reason(is_slow: bool, tier: str) -> str | None:
 
 
 def enforce_tier(is_slow: bool) -> None:
-    if reason := skip_reason(is_slow, environment().tier):
+    test = running_test()
+    if reason := skip_reason(is_slow, (test and test.tier) or environment().tier):
         raise SkipTest(reason)
 
 
