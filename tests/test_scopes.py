@@ -2,6 +2,7 @@ import asyncio
 import contextvars
 import copy
 import dataclasses
+import functools
 import inspect
 import pickle
 import random
@@ -127,6 +128,11 @@ def test_marks_do_not_land_on_the_original():
 
     pytest.mark.skip(settings(atol=0)(original))
     assert not hasattr(original, "pytestmark")
+
+
+def test_an_outer_wrapper_inherits_marks_and_scopes():
+    inner = pytest.mark.skip(settings(atol=0)(decorated))
+    assert functools.wraps(inner)(lambda: None).pytestmark == inner.pytestmark
 
 
 def test_a_suspended_generator_leaks_nothing():

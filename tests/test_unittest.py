@@ -1,5 +1,6 @@
 """The mixin and the decorators under plain unittest."""
 
+import sys
 import threading
 import unittest
 from concurrent.futures import ThreadPoolExecutor
@@ -171,7 +172,7 @@ TORCH_SUITE = """
             now = gradconf.current()
             assert (now.strict, now.rtol, now.check_forward_ad) == (True, 0, not dtype.is_complex)
 
-        @parametrize("size", [1, 2, 3, 4])
+        @parametrize("size", [3, 2, 1, 4])
         @gradconf.when(lambda size: size == 2, unittest.skip("two"))
         @gradconf.when(lambda size, device: size == 3, unittest.expectedFailure)
         @gradconf.when(lambda size: size == 4, gradconf.slow)
@@ -184,8 +185,6 @@ TORCH_SUITE = """
 
 @gradconf.slow
 def test_torchs_own_test_case_under_both_runners(pytester, write):
-    import sys
-
     write("test_ops.py", TORCH_SUITE)
     pytester.runpytest_subprocess().assert_outcomes(passed=3, skipped=2, xfailed=1)
     result = pytester.run(sys.executable, "-m", "unittest")

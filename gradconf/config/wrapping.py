@@ -19,6 +19,8 @@ Around = Callable[[Any, Any, tuple[Any, ...], dict[str, Any]], Any]
 class _LikeAFunction:
     """Functions copy as themselves and pickle by name; wrapt's proxies refuse both."""
 
+    __slots__ = ()  # a `__dict__` of its own would hide the function's from `functools.wraps`
+
     def __copy__(self) -> object:
         return self
 
@@ -48,7 +50,7 @@ def wrap(function: Any, around: Around, scope: object = None) -> Any:
             f"gradconf cannot decorate {type(function).__name__} objects. Put its decorator "
             "directly on the function, underneath pytest.fixture, parameters, property and the like"
         )
-    copy = _copy(function)
+    copy = copy_function(function)
     if scope is not None:
         copy._gradconf_scopes = (scope, *scopes_on(function))
     return _Wrapper(copy, around)
@@ -64,10 +66,10 @@ def is_fixture(function: object) -> bool:
     return any(hasattr(function, marker) for marker in markers)
 
 
-def _copy(function: Any) -> Any:
+def copy_function(function: Any) -> Any:
     """Attributes set on a proxy land on what it wraps, which must not be the user's function."""
     if type(function) is _Wrapper:
-        return _Wrapper(_copy(function.__wrapped__), function._self_wrapper)
+        return _Wrapper(copy_function(function.__wrapped__), function._self_wrapper)
     if type(function) is not FunctionType:
         return update_wrapper(lambda *args, **kwargs: function(*args, **kwargs), function)
     copy: Any = FunctionType(

@@ -11,7 +11,7 @@ from gradconf.config.classes import class_scopes
 from gradconf.config.errors import ConfigError
 from gradconf.config.scope import Scope, Target, caller
 from gradconf.config.stack import Frame, RunningTest
-from gradconf.config.wrapping import scoped, scopes_on, wrap
+from gradconf.config.wrapping import copy_function, scoped, scopes_on, wrap
 from gradconf.policy.tiers import enforce_tier, slow
 
 Decorator = Callable[[Any], Any]
@@ -142,7 +142,8 @@ class Conditional:
                 holds = self.holds(parameters)
                 self.instantiated = holds is not None
                 own = [d for d in self._decorators if d is slow or not isinstance(d, Scope)]
-                return [*decorators_for(parameters), *(own if holds else ())]
+                # Variants share one function, which `expectedFailure` would mark for them all.
+                return [*decorators_for(parameters), *([copy_function, *own] if holds else ())]
 
             return decorators
 
