@@ -38,21 +38,21 @@ def leak():
     ],
 )
 def test_tests_and_their_threads_are_strict_and_leak_nothing(bases):
-    @settings(rtol=0.0, eps=1e-5)
+    @settings(rtol=0.0, max_jacobian_entries=5)
     class Case(*bases):
         def setUp(self):  # without super()
             assert current().strict and current().atol == 1e-5
             self.addCleanup(leak)
 
-        @settings(eps=1e-7)
+        @settings(max_jacobian_entries=7)
         def test_a(self):
             with ThreadPoolExecutor() as pool:
                 seen = pool.submit(current).result()
-            assert (seen.strict, seen.rtol, seen.eps) == (True, 0, 1e-7)
+            assert (seen.strict, seen.rtol, seen.max_jacobian_entries) == (True, 0, 7)
             leak()
 
         def test_b(self):
-            assert current().eps == 1e-5
+            assert current().max_jacobian_entries == 5
 
     assert passes(Case) == 2
     Case("test_a").debug()
