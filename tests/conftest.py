@@ -3,7 +3,16 @@ import textwrap
 
 import pytest
 
+import gradconf
+from tests.functions import leaf, sine
+
 pytest_plugins = ["pytester"]
+
+
+@pytest.fixture(autouse=True, scope="session")
+def _torch_is_loaded():
+    """Pytester unloads what a test imports, and torch's modules cannot be imported twice."""
+    gradconf.gradcheck(sine, leaf(9), strict=True, raise_exception=False)
 
 
 @pytest.fixture(autouse=True)

@@ -12,8 +12,8 @@ from gradconf.numerics.tree import tensors_in
 torch_gradcheck = torch.autograd.gradcheck  # noqa: GC001
 torch_gradgradcheck = torch.autograd.gradgradcheck  # noqa: GC001
 CHECKERS = {
-    1: (torch_gradcheck, gradconf.gradcheck),
-    2: (torch_gradgradcheck, gradconf.gradgradcheck),
+    1: (torch_gradcheck, gradconf.gradcheck),  # noqa: GC001
+    2: (torch_gradgradcheck, gradconf.gradgradcheck),  # noqa: GC001
 }
 
 
