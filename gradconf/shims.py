@@ -2,12 +2,12 @@
 
 from collections.abc import Callable
 from functools import partial
+from inspect import Parameter, signature
 from typing import Any
 
 from gradconf.checks import FIRST_ORDER_ONLY
 from gradconf.checks.call import Request
-from gradconf.config.errors import ConfigError
-from gradconf.config.fields import make_layer
+from gradconf.config.fields import KINDS, contradiction, make_layer
 from gradconf.config.scope import caller
 from gradconf.numerics.gradient_binding import GradientBinding
 from gradconf.runner import verdict
@@ -71,10 +71,7 @@ def gradgradcheck(
     __tracebackhide__ = True
     source = caller("gradgradcheck")
     if check_undefined_grad and check_rev_over_rev is False:
-        raise ConfigError(
-            f"{source}: check_undefined_grad=True needs check_rev_over_rev, "
-            "which is set to False in the same place. Remove one of the two"
-        )
+        raise contradiction(source, "check_undefined_grad", "check_rev_over_rev")
     with_gaps = bool(gen_non_contig_grad_outputs)
     bind = partial(GradientBinding, grad_outputs=grad_outputs, with_gaps=with_gaps)
     request, arguments = Request(func, inputs, bind), make_layer(options, source)
@@ -97,3 +94,15 @@ def _given(arguments: dict[str, Any]) -> dict[str, Any]:
 
 def _raises(raise_exception: bool | None) -> bool:
     return raise_exception is None or bool(raise_exception)
+
+
+def _spell_out_settings(shim: Callable[..., bool]) -> None:
+    """Show each declared setting in the shim's signature, for `help` and for editors."""
+    *named, _ = (written := signature(shim)).parameters.values()
+    taken = {_RENAMED.get(each.name, each.name) for each in named}
+    more = [Parameter(n, Parameter.KEYWORD_ONLY, default=None) for n in KINDS if n not in taken]
+    vars(shim)["__signature__"] = written.replace(parameters=named + more)
+
+
+_spell_out_settings(gradcheck)
+_spell_out_settings(gradgradcheck)

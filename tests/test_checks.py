@@ -255,6 +255,10 @@ LAYERS = {
         (2, 3),
     ),
     "Transformer": (lambda: nn.TransformerEncoderLayer(4, 2, 6), (3, 2, 4)),
+    "Transformer eval": (
+        lambda: nn.TransformerEncoderLayer(4, 2, 6, batch_first=True).eval(),
+        (3, 2, 4),
+    ),
     "Flatten": (nn.Flatten, (2, 3, 2)),
 }
 
@@ -268,6 +272,19 @@ def test_stock_layers_raise_no_alarm_and_keep_their_state(name):
     assert gradcheck(layer, leaf(*shape), strict=True)
     assert all(torch.equal(before[key], value) for key, value in layer.state_dict().items())
     assert all(parameter.grad is None for parameter in layer.parameters())
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit", "ignore:Lazy")
+def test_scripted_lazy_and_sparse_modules():
+    assert gradcheck(torch.jit.script(nn.Linear(3, 2).double()), leaf(2, 3), strict=True)
+    assert gradcheck(nn.LazyLinear(2, dtype=torch.float64), leaf(2, 3), strict=True)
+    table = nn.Embedding(4, 2, sparse=True).double()
+    assert gradcheck(table, torch.tensor([1, 1, 3]), check_parameters=True)
+
+
+@pytest.mark.parametrize("strict", [False, True])
+def test_a_function_that_returns_no_tensor_never_passes(strict):
+    assert failure_of(lambda x: x.sum().item(), leaf(3), strict=strict).cause == "vacuous"
 
 
 def test_second_order():

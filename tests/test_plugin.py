@@ -55,7 +55,7 @@ def test_sources_in_their_order(suite, monkeypatch):
     result.stdout.fnmatch_lines(["gradconf: eps=0.1, rtol=0.2, atol=0.2, tier=fast"])
 
 
-@pytest.mark.parametrize("order", itertools.permutations("abc"))
+@pytest.mark.parametrize("order", list(itertools.permutations("abc")))
 def test_a_fixtures_block_reaches_the_tests_that_request_it(suite, order):
     code = """
     @pytest.fixture(scope="session")

@@ -49,11 +49,8 @@ def test_inherited_values_yield_and_explicit_ones_contradict():
         assert not current().check_batched_grad
     with enable("batched_forward_grad"):
         assert current().check_forward_ad
-    with (
-        pytest.raises(ConfigError, match="check_batched_grad=True needs check_backward_ad"),
-        settings(check_batched_grad=True, check_backward_ad=False),
-    ):
-        current()
+    with pytest.raises(ConfigError, match="check_batched_grad=True needs check_backward_ad"):
+        settings(check_batched_grad=True, check_backward_ad=False)
 
 
 @pytest.mark.parametrize(

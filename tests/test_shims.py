@@ -17,6 +17,7 @@ from tests.operators import CHECKERS
 @pytest.mark.parametrize(("theirs", "ours"), CHECKERS.values())
 def test_the_shims_have_every_option_of_torch(theirs, ours):
     offered = inspect.signature(ours).parameters
+    assert offered["check_noncontiguous"].default is None
     for name, option in inspect.signature(theirs).parameters.items():
         assert offered[name].kind == option.kind
         assert offered[name].default is (option.empty if option.default is option.empty else None)

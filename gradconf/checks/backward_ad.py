@@ -31,7 +31,12 @@ def _fault_at_zero(call: Call) -> CheckFailed | None:
     for part, leaf, gradient in zip(subject.inputs.parts, subject.leaves, gradients, strict=True):
         if gradient is None:
             continue
-        if gradient.layout != torch.strided and _form(gradient) != _form(leaf):
+        may_be_sparse = part.start in call.parameter_columns  # as in Embedding(sparse=True)
+        if (
+            gradient.layout != torch.strided
+            and _form(gradient) != _form(leaf)
+            and not may_be_sparse
+        ):
             return failure(
                 "wrong_gradient",
                 f"the gradient of {part.path} is {_form(gradient)}, but it is {_form(leaf)}",

@@ -77,6 +77,8 @@ class Call:
 
     def compare_jacobians(self, mode: Mode, columns: range) -> None:
         __tracebackhide__ = True
+        if self.subject.hides_outputs and not self.settings.check_nonzero_grad:
+            raise failure("vacuous", "nothing was tested: the function returns no tensor")
         if self.settings.use_probes:
             self.comparison(columns).verify(mode)
         elif columns:

@@ -131,7 +131,17 @@ def make_layer(changes: Mapping[str, object], source: str) -> Layer:
         if not kind.accepts(value):
             raise ConfigError(f"{source}: {name}={value!r} is not valid. Use {kind.expected}")
         values[name] = kind.convert(value)
+    for dependent, prerequisite in _PREREQUISITES if len(values) > 1 else ():
+        if values.get(dependent) and values.get(prerequisite) is False:
+            raise contradiction(source, dependent, prerequisite)
     return Layer(values, source)
+
+
+def contradiction(source: str, dependent: str, prerequisite: str) -> ConfigError:
+    return ConfigError(
+        f"{source}: {dependent}=True needs {prerequisite}, "
+        "which is set to False in the same place. Remove one of the two"
+    )
 
 
 def check_names(names: Iterable[object], source: str) -> tuple[str, ...]:
@@ -166,11 +176,6 @@ def resolve(layers: tuple[Layer, ...]) -> Settings:
 def _reconcile(layers: tuple[Layer, ...], dependent: str, prerequisite: str) -> Layer:
     """Let the value from the lower layer yield to the other."""
     wanted, refused = _rank(layers, dependent), _rank(layers, prerequisite)
-    if wanted == refused:
-        raise ConfigError(
-            f"{layers[wanted].source}: {dependent}=True needs {prerequisite}, "
-            "which is set to False in the same place. Remove one of the two"
-        )
     if wanted > refused:
         return Layer({prerequisite: True}, f"{dependent}=True, from {layers[wanted].source}")
     return Layer({dependent: False}, f"{prerequisite}=False, from {layers[refused].source}")

@@ -47,6 +47,9 @@ class Binding:
         module = owner if isinstance(owner, nn.Module) else None
         self._parameter_names: list[str] = []
         if parameters and isinstance(func, nn.Module):
+            if any(map(nn.parameter.is_lazy, func.parameters())):
+                with torch.random.fork_rng(devices=()):
+                    func(*self._arguments)  # its first call creates them
             passed = {id(tensor) for _, tensor in given}
             for name, parameter in func.named_parameters():
                 if parameter.requires_grad and id(parameter) not in passed:
@@ -100,7 +103,9 @@ class Binding:
         count = self.argument_count
         passed = [each.clone() for each in tensors[:count]] if self.in_place else tensors[:count]
         arguments = passed if self._flat else tree.replace(self._arguments, iter(passed))
-        if any(tensors[slot] is not self._given[slot] for slot in self.parameter_slots):
+        replaced = any(tensors[slot] is not self._given[slot] for slot in self.parameter_slots)
+        # A scripted module refuses other parameters: it keeps its own, as a closure would.
+        if replaced and not isinstance(self.func, torch.jit.ScriptModule):
             assert isinstance(self.func, nn.Module)
             values = dict(zip(self._parameter_names, tensors[count:], strict=True))
             return torch.func.functional_call(self.func, values, tuple(arguments))

@@ -13,7 +13,6 @@ from gradconf.numerics.binding import same_kind
 from gradconf.numerics.failure import failure, overwritten
 from gradconf.numerics.space import largest
 from gradconf.numerics.subject import Subject
-from gradconf.numerics.unsupported import is_refusal
 
 
 class Reverse:
@@ -79,10 +78,11 @@ class Forward:
             }
             try:
                 result = binding.call(subject.substituting(duals))
-            except Exception as error:
-                if self._needs_history or is_refusal(error):
+            except Exception:
+                if self._needs_history:
                     raise
-                self._needs_history = True  # the function may take a gradient itself
+                # It may take a gradient itself, or use an inference kernel when none is needed.
+                self._needs_history = True
             else:
                 if self.captured is None:
                     self.captured = binding.reached_directly(result, binding.variables)

@@ -18,7 +18,9 @@ class Subject:
         __tracebackhide__ = True
         self.binding = binding
         self.last_error: Exception | None = None  # the latest, from a point near the inputs
-        found = tree.tensors_in(binding.first_call(), "output")
+        result = binding.first_call()
+        found = tree.tensors_in(result, "output")
+        self.hides_outputs = not found and not (isinstance(result, tuple | dict) and not result)
         self.leaves = [binding.tensors[slot] for slot in binding.variables]
         self._memory = [leaf.data for leaf in self.leaves]
         self._values = [
