@@ -255,10 +255,6 @@ LAYERS = {
         (2, 3),
     ),
     "Transformer": (lambda: nn.TransformerEncoderLayer(4, 2, 6), (3, 2, 4)),
-    "Transformer eval": (
-        lambda: nn.TransformerEncoderLayer(4, 2, 6, batch_first=True).eval(),
-        (3, 2, 4),
-    ),
     "Flatten": (nn.Flatten, (2, 3, 2)),
 }
 

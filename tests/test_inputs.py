@@ -158,6 +158,12 @@ def test_sparse_inputs_and_outputs(layout, masked):
     assert error.cause == "wrong_gradient"
 
 
+def test_elements_that_are_not_stored_count_unless_masked():
+    x, matrix = leaf(3, 4).detach().relu().to_sparse().requires_grad_(), leaf(4, 2).detach()
+    assert gradcheck(lambda s: torch.sparse.mm(s, matrix), x, masked=True)
+    assert failure_of(lambda s: torch.sparse.mm(s, matrix), x).cause == "wrong_gradient"
+
+
 def test_a_sparse_output_of_a_dense_input():
     assert gradcheck(lambda x: x.sin().to_sparse(), leaf(3, 4))
     assert gradgradcheck(lambda x: x.sin().to_sparse(), leaf(3, 4))

@@ -15,6 +15,7 @@ TORCHS_CHECKS_ONLY = gradconf.disable("mutation", "noncontiguous", "partial_grad
 # Model-labelled, for torch 2.13. Torch's full mode fails these, and the gradient is right.
 RIGHT_ALL_THE_SAME = {
     "float": "the identity, but the float32 output drowns a step of 1e-6",
+    "cov": "its weights are float32, which drowns a step of 1e-6",
     "cfloat": "the identity, but the complex64 output drowns a step of 1e-6",
 }
 # Model-labelled, for torch 2.13: every operator that `noncontiguous` rejects.

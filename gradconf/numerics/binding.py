@@ -158,8 +158,8 @@ class Binding:
         if slot not in self.variables:
             return tensor
         if tensor.layout != torch.strided:
-            form = self.sparse[slot] = SparseForm(tensor.detach(), self.masked)
-            return form.leaf(form.values)
+            self.sparse[slot] = SparseForm(tensor.detach(), self.masked)
+            return tensor.detach().clone().requires_grad_()
         if tensor.is_leaf and not any(tensor is earlier for earlier in self._given[:slot]):
             return tensor
         return same_kind(tensor, tensor.detach().requires_grad_())

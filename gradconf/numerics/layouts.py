@@ -39,7 +39,8 @@ def overlaps_itself(tensor: Tensor) -> bool:
 class SparseForm:
     """Turns dense values into a leaf with the layout of a sparse or MKL-DNN input.
 
-    Under `masked` only the stored elements count. Otherwise all do, so all are stored.
+    Under `masked` only the stored elements count. Otherwise all do: autograd sees the input
+    as it is, and finite differences see one that stores them all.
     """
 
     def __init__(self, tensor: Tensor, masked: bool) -> None:
