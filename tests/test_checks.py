@@ -272,7 +272,8 @@ def test_stock_layers_raise_no_alarm_and_keep_their_state(name):
 
 @pytest.mark.filterwarnings("ignore:.*torch.jit", "ignore:Lazy")
 def test_scripted_lazy_and_sparse_modules():
-    assert gradcheck(torch.jit.script(nn.Linear(3, 2).double()), leaf(2, 3), strict=True)
+    if hasattr(torch.jit, "script"):  # torch 2.16 has dropped it
+        assert gradcheck(torch.jit.script(nn.Linear(3, 2).double()), leaf(2, 3), strict=True)
     assert gradcheck(nn.LazyLinear(2, dtype=torch.float64), leaf(2, 3), strict=True)
     table = nn.Embedding(4, 2, sparse=True).double()
     assert gradcheck(table, torch.tensor([1, 1, 3]), check_parameters=True)

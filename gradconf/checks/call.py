@@ -12,9 +12,10 @@ from torch import Tensor
 from gradconf.config.fields import Settings
 from gradconf.numerics.binding import Binding, same_kind
 from gradconf.numerics.comparison import Comparison
+from gradconf.numerics.diagnosis import require_repeatable_values
 from gradconf.numerics.draws import Draws
 from gradconf.numerics.failure import element, failure
-from gradconf.numerics.modes import Forward, Mode, Reverse, require_repeatable
+from gradconf.numerics.modes import Forward, Mode, Reverse
 from gradconf.numerics.space import Space
 from gradconf.numerics.subject import Subject
 from gradconf.numerics.tolerance import Tolerance
@@ -150,7 +151,8 @@ class Call:
         worst = int(excess.argmax())
         if excess[worst] <= 0:
             return
-        self._require_steady(float(allowed[worst]))
+        # A difference means nothing if the plain run differs as much from itself.
+        require_repeatable_values(self.subject, float(allowed[worst]))
         place = space.place(worst)
         side = "input" if space is self.subject.inputs else "output"
         raise failure(
@@ -161,10 +163,3 @@ class Call:
             f"allowed difference {float(allowed[worst]):.1e}",
             **{side: place.path, f"{side}_index": place.element},
         )
-
-    def _require_steady(self, allowed: float) -> None:
-        """A difference means nothing if the plain run differs as much from itself."""
-        __tracebackhide__ = True
-        again = self.subject.outputs.flatten(self.subject.run(self.binding.tensors))
-        limit = max(allowed / 4, self.tolerance.nondet_tol)
-        require_repeatable("calls with the same inputs", self.subject.value, again, limit)

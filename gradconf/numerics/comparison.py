@@ -88,7 +88,7 @@ class Comparison:
     def _require_room(self) -> None:
         __tracebackhide__ = True
         if self._entries > self._limit:
-            require_repeatable_values(self._subject, self._tolerance)
+            require_repeatable_values(self._subject, self._tolerance.nondet_tol)
             raise failure(
                 "too_large",
                 f"undecided without the full Jacobian, which has {self._entries:,} entries",
@@ -124,7 +124,7 @@ class Comparison:
             search.check_zeros()
             return True
         if self._fast_mode and not self._careful.agrees_in_norm(mode):
-            require_repeatable_values(self._subject, tolerance)
+            require_repeatable_values(self._subject, tolerance.nondet_tol)
             raise failure(
                 "precision",
                 "probes differ from finite differences, but no wrong entry could be confirmed",

@@ -65,7 +65,7 @@ def diagnose(mode: Mode, tolerance: Tolerance, entry: Entry, atol: float) -> Che
             hint(mode, tolerance, entry.rows[0], entry.columns[0], entry.analytical),
             **fields,
         )
-    require_repeatable_values(subject, tolerance)
+    require_repeatable_values(subject, tolerance.nondet_tol)
     if kink is not None:
         return failure(
             "kink",
@@ -88,10 +88,10 @@ def diagnose(mode: Mode, tolerance: Tolerance, entry: Entry, atol: float) -> Che
     )
 
 
-def require_repeatable_values(subject: Subject, tolerance: Tolerance) -> None:
+def require_repeatable_values(subject: Subject, nondet_tol: float) -> None:
     __tracebackhide__ = True
-    for value in subject.around(subject.inputs.zeros(), (0.0, 0.0)):
-        require_repeatable("calls with the same inputs", subject.value, value, tolerance.nondet_tol)
+    again = subject.outputs.flatten(subject.run(subject.binding.tensors))
+    require_repeatable("calls with the same inputs", subject.value, again, nondet_tol)
 
 
 def require_finite_values(subject: Subject) -> None:
