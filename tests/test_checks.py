@@ -105,6 +105,7 @@ def test_batched_forward_grad():
     ("func", "shape", "words"),
     [
         (custom(lambda x: raw(x) * 2, lambda x, g: g * 2), (5,), "inputs is strided with gaps"),
+        (lambda x: x.mul_(x.stride(0)), (5,), "inputs is strided with gaps"),
         (custom(torch.square, lambda x, g: 2 * g * raw(x)), (3, 4), "inputs is transposed"),
         (custom(torch.neg, lambda x, g: -raw(g)), (3, 4), "grad_output of output is transposed"),
         (

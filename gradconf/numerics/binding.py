@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from gradconf.numerics import tree
 from gradconf.numerics.graph import edge_of, edges_behind
-from gradconf.numerics.layouts import SparseForm, overlaps_itself, storage_of
+from gradconf.numerics.layouts import SparseForm, copy_with_strides, overlaps_itself, storage_of
 from gradconf.numerics.space import is_float
 from gradconf.numerics.state import AmbientState, put_back
 
@@ -101,7 +101,7 @@ class Binding:
         __tracebackhide__ = True
         self.ambient.reset()
         count = self.argument_count
-        passed = [each.clone() for each in tensors[:count]] if self.in_place else tensors[:count]
+        passed = [*map(copy_with_strides, tensors[:count])] if self.in_place else tensors[:count]
         arguments = passed if self._flat else tree.replace(self._arguments, iter(passed))
         replaced = any(tensors[slot] is not self._given[slot] for slot in self.parameter_slots)
         # A scripted module refuses other parameters: it keeps its own, as a closure would.
@@ -175,8 +175,7 @@ class Binding:
                 self._move(tensor, tensor.detach().contiguous())
             elif users and users[storage := storage_of(tensor)] > 1 and storage:
                 users[storage] -= 1
-                fresh = tensor.new_empty_strided(tensor.shape, tensor.stride())
-                self._move(tensor, fresh.copy_(tensor.detach()))
+                self._move(tensor, copy_with_strides(tensor.detach()))
 
     def _move(self, tensor: Tensor, memory: Tensor) -> None:
         self._cleanup.callback(setattr, tensor, "data", tensor.data)

@@ -109,7 +109,11 @@ class Comparison:
             return True
         if may_sweep and cost <= _CAREFUL * (1 if tolerance.free_step else 3):  # it may well fail
             return False
+        return self._decided_carefully(mode, cost)
 
+    def _decided_carefully(self, mode: Mode, cost: int) -> bool:
+        __tracebackhide__ = True
+        tolerance, may_sweep = self._tolerance, self._may_sweep
         accepts_noise = tolerance.follows_noise or not may_sweep or cost > _LONG_SWEEP
         finding = self._careful.examine(mode, insist=not accepts_noise and cost > 4 * _CAREFUL)
         if finding.proven:

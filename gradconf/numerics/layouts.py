@@ -36,6 +36,13 @@ def overlaps_itself(tensor: Tensor) -> bool:
     return False
 
 
+def copy_with_strides(tensor: Tensor) -> Tensor:
+    """Unlike `clone`, this keeps gaps, so that a function meets the layout that it was given."""
+    if tensor.layout != torch.strided or tensor.is_contiguous() or overlaps_itself(tensor):
+        return tensor.clone()
+    return tensor.new_empty_strided(tensor.shape, tensor.stride()).copy_(tensor)
+
+
 class SparseForm:
     """Turns dense values into a leaf with the layout of a sparse or MKL-DNN input.
 
