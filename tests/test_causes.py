@@ -78,6 +78,14 @@ def test_a_function_that_refuses_nearby_points():
     assert "ValueError: negative" in str(failure_of(guarded, leaf_of([0.0, 1])))
 
 
+def test_a_larger_step_escapes_the_rounding_of_large_values_unless_eps_is_set():
+    assert gradcheck(lambda x: 1e7 + x / 1000, leaf(1))
+    assert failure_of(lambda x: 1e7 + x / 1000, leaf(1), eps=1e-6).cause == "precision"
+    assert (
+        failure_of(lambda x: 1e7 + scaled_gradient(x, 2) / 1000, leaf(1)).cause == "wrong_gradient"
+    )
+
+
 def test_huge_inputs_get_a_step_that_they_can_feel():
     assert gradcheck(torch.amax, leaf_of([3e13, 1, 2]))
     assert failure_of(lambda x: scaled_gradient(x, 2), leaf_of([3e13])).cause == "wrong_gradient"

@@ -285,6 +285,10 @@ def test_a_function_that_returns_no_tensor_never_passes(strict):
     assert failure_of(lambda x: x.sum().item(), leaf(3), strict=strict).cause == "vacuous"
 
 
+def test_a_backward_that_gives_no_gradient_has_a_zero_second_derivative():
+    assert gradgradcheck(custom(torch.floor, lambda x, g: None), leaf(3))
+
+
 def test_second_order():
     lost = custom(torch.sin, lambda x, g: g * x.detach().cos())
     assert rejected("second_order", lost, leaf(4)).output == "grad(inputs)"

@@ -117,7 +117,11 @@ class Judge:
             trusted = error <= (8 * error.amin(0)).clamp(max=RESOLVED * (self._scale or 1.0))
             allowed = allowed + MARGIN * error
         else:
-            trusted = (error <= allowed) & ((steps <= tolerance.eps) | tolerance.free_step)
+            permitted = (steps <= tolerance.eps) | tolerance.free_step
+            if "eps" not in tolerance.chosen:  # a larger step may escape the rounding of the values
+                values = self._modulus(self._subject.value[rows, None], rows, 1)
+                permitted = permitted | (error * steps <= 1000 * tolerance.roundoff * values)
+            trusted = (error <= allowed) & permitted
         return (trusted & (self._modulus(analytical - rungs.slope, rows, width) <= allowed)).any(0)
 
     def _modulus(self, block: Tensor, rows: Tensor, width: int) -> Tensor:

@@ -20,7 +20,7 @@ class Subject:
         self.last_error: Exception | None = None  # the latest, from a point near the inputs
         result = binding.first_call()
         found = tree.tensors_in(result, "output")
-        self.hides_outputs = not found and not (isinstance(result, tuple | dict) and not result)
+        self.hides_outputs = not found and binding.has_gradient is None and not _is_empty(result)
         self.leaves = [binding.tensors[slot] for slot in binding.variables]
         self._memory = [leaf.data for leaf in self.leaves]
         self._values = [
@@ -116,3 +116,7 @@ class Subject:
             self.last_error = error
             return torch.full_like(self.value, nan)
         return value
+
+
+def _is_empty(result: object) -> bool:
+    return isinstance(result, tuple | list) and not result
