@@ -2,8 +2,8 @@
 
 import os
 import warnings
-from collections.abc import Callable, Collection, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Collection
+from contextlib import ExitStack
 from threading import RLock
 from time import perf_counter
 
@@ -84,7 +84,10 @@ def _run(
     doubtful = gates.crashing.keys() | (gates.marked_broken.keys() - checks)
     usable = {check for check in settings.checks if not {check, NEEDS.get(check)} & doubtful}
     missing: set[str] = set()
-    with _isolated() as cleanup:
+    with _lock, warnings.catch_warnings(), ExitStack() as cleanup:
+        if torch.is_inference_mode_enabled() or not torch.is_grad_enabled():
+            cleanup.enter_context(torch.inference_mode(False))
+            cleanup.enter_context(torch.enable_grad())
         started = perf_counter()
         call = Call(request, settings, usable, cleanup)
         for check in checks:
@@ -119,15 +122,3 @@ def _attempt(check: str, call: Call) -> Exception | None:
     except Exception as error:
         return error
     return None
-
-
-@contextmanager
-def _isolated() -> Iterator[ExitStack]:
-    with (
-        _lock,
-        warnings.catch_warnings(),
-        torch.inference_mode(False),
-        torch.enable_grad(),
-        ExitStack() as cleanup,
-    ):
-        yield cleanup

@@ -37,7 +37,7 @@ class Judge:
         numerical = None
         if tolerance.is_half or not tolerance.free_step:
             at_eps = [column_at_eps(subject, column, tolerance.eps) for column in columns]
-            numerical = torch.stack(at_eps, dim=1)[rows.start : rows.stop]
+            numerical = torch.stack(at_eps, dim=1).narrow(0, rows.start, len(rows))
             if largest(analytical - numerical) <= subject.smallest_fault(tolerance.atol):
                 return  # the usual case, in one operation
         width = len(subject.inputs.place(columns.start).positions)

@@ -100,7 +100,7 @@ class Space:
         tensor = dense(tensor)
         if part.dtype.is_complex:
             tensor = torch.view_as_real(tensor.to(torch.complex128).resolve_conj())
-        if tensor.dtype != torch.float64 or tensor.device != self.device:
+        if tensor.dtype is not torch.float64 or tensor.device != self.device:
             tensor = tensor.real.to(self.device, torch.float64)
         return tensor if tensor.dim() == 1 else tensor.reshape(-1)
 

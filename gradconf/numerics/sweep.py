@@ -20,7 +20,8 @@ def sweep(mode: Mode, tolerance: Tolerance, columns: range) -> None:
     analytical = subject.value.new_empty((len(rows), len(columns)))
     if isinstance(mode, Reverse):
         for row in with_progress(rows, "backward passes"):
-            analytical[row] = mode.row(row, twice=row < _REPEATED)[columns.start : columns.stop]
+            gradient = mode.row(row, twice=row < _REPEATED)
+            analytical.select(0, row).copy_(gradient.narrow(0, columns.start, len(columns)))
     else:
         for column in with_progress(columns, "forward passes"):
             analytical[:, column - columns.start] = mode.product(subject.inputs.unit(column))
@@ -37,7 +38,7 @@ def sweep(mode: Mode, tolerance: Tolerance, columns: range) -> None:
         problem
         for block in with_progress(blocks, "finite differences")
         for problem in judge.failures(
-            rows, block, analytical[:, block.start - columns.start : block.stop - columns.start]
+            rows, block, analytical.narrow(1, block.start - columns.start, len(block))
         )
     )
     undecided = []
