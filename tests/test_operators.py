@@ -16,6 +16,10 @@ TORCHS_CHECKS_ONLY = gradconf.disable("mutation", "noncontiguous", "partial_grad
 RIGHT_ALL_THE_SAME = {
     "float": "the identity, but the float32 output drowns a step of 1e-6",
     "cov": "its weights are float32, which drowns a step of 1e-6",
+    **dict.fromkeys(
+        ["pow", "float_power", "__rpow__", "masked.prod", "linalg.householder_product"],
+        "second derivatives of large values: a step of 1e-6 is rounded away, larger ones agree",
+    ),
     "cfloat": "the identity, but the complex64 output drowns a step of 1e-6",
 }
 # Model-labelled, for torch 2.13: every operator that `noncontiguous` rejects.
