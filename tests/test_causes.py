@@ -155,6 +155,13 @@ def test_single_precision_follows_the_scale(scale, size):
     )
 
 
+def test_autograds_own_rounding_is_not_called_wrong():
+    noisy = with_entries(torch.sin, {(0, 1): 5e-5})
+    assert failure_of(noisy, leaf(2, dtype=torch.float32)).cause == "precision"
+    plain = with_entries(torch.sin, {(0, 1): 5e-3})
+    assert failure_of(plain, leaf(2, dtype=torch.float32)).cause == "wrong_gradient"
+
+
 def test_a_value_that_the_user_set_is_never_loosened():
     x = leaf(20, dtype=torch.float32)
     assert failure_of(torch.exp, x, atol=1e-9, rtol=1e-9).cause == "precision"

@@ -51,8 +51,8 @@ def diagnose(mode: Mode, tolerance: Tolerance, entry: Entry, atol: float) -> Che
 
     kink = _kink_level(subject, tolerance, entry)
     stable = error < inf and not difference <= allowed + MARGIN * error
-    # Where the whole Jacobian is tiny and nothing moves, autograd's own rounding may be all it is.
-    stable = stable and bool(atol == tolerance.atol or sizes[best])
+    if tolerance.follows_noise and not sizes[best] and difference < tolerance.rtol:
+        stable = False  # where nothing moves, so little may be autograd's own rounding
     if stable and kink is None and not _is_disputed(subject, tolerance, entry, best):
         noise = MARGIN * error * tolerance.follows_noise
         return failure(
