@@ -31,6 +31,10 @@ class Sample(NamedTuple):
         return (width * height if order == 1 else (width + height) * width) <= 2**24
 
 
+def name_of(op):
+    return ".".join(filter(None, (op.name, op.variant_test_name)))
+
+
 def differentiable_ops(dtype, order=1):
     # Importing torch's test tools freezes the flags of torch.backends, and reseeds.
     with warnings.catch_warnings(action="ignore"):
@@ -53,8 +57,8 @@ def samples_of(op, dtype, limit=None, *, widened=False):
         found = list(op.sample_inputs("cpu", dtype, requires_grad=True, small_inputs_only=True))
     numbers = range(len(found))
     if limit is not None and limit < len(found):
-        numbers = sorted(random.Random(op.full_name).sample(numbers, limit))
-    calls = [Sample(op, f"{op.full_name}[{n}]", *_as_call(op, found[n], widened)) for n in numbers]
+        numbers = sorted(random.Random(name_of(op)).sample(numbers, limit))
+    calls = [Sample(op, f"{name_of(op)}[{n}]", *_as_call(op, found[n], widened)) for n in numbers]
     return [call for call in calls if call.inputs]
 
 

@@ -156,7 +156,7 @@ def test_single_precision_follows_the_scale(scale, size):
 
 
 def test_autograds_own_rounding_is_not_called_wrong():
-    noisy = with_entries(torch.sin, {(0, 1): 5e-5})
+    noisy = with_entries(torch.sin, {(0, 1): 5e-4})
     assert failure_of(noisy, leaf(2, dtype=torch.float32)).cause == "precision"
     plain = with_entries(torch.sin, {(0, 1): 5e-3})
     assert failure_of(plain, leaf(2, dtype=torch.float32)).cause == "wrong_gradient"

@@ -7,7 +7,14 @@ import torch
 
 import gradconf
 from tests.functions import scaled_gradient
-from tests.operators import CHECKERS, differentiable_ops, outcome, samples_of, torch_gradcheck
+from tests.operators import (
+    CHECKERS,
+    differentiable_ops,
+    name_of,
+    outcome,
+    samples_of,
+    torch_gradcheck,
+)
 
 EVERYTHING = os.environ.get("OP_DB") == "all"
 TORCHS_CHECKS_ONLY = gradconf.disable("mutation", "noncontiguous", "partial_grads", "nonzero_grad")
@@ -97,7 +104,7 @@ class TestOperators(gradconf.GradTestCase):
             for sample in chosen_samples(dtype):
                 if not sample.suits_full_mode() or not _passes_plainly(sample):
                     continue
-                varies = sample.op.full_name in LAYOUT_MATTERS
+                varies = name_of(sample.op) in LAYOUT_MATTERS
                 found = outcome(gradconf.gradcheck, sample, check_noncontiguous=not varies)
                 if found != "pass" and not (found == "vacuous" and _passes_with_zero(sample)):
                     unexplained.append((sample.label, found))

@@ -9,7 +9,7 @@ import torch
 
 from gradconf import gradcheck
 from tests.functions import scaled_gradient
-from tests.operators import CHECKERS, differentiable_ops, outcome, samples_of
+from tests.operators import CHECKERS, differentiable_ops, name_of, outcome, samples_of
 
 LIMIT = int(os.environ.get("SAMPLES", 0)) or None
 
@@ -42,7 +42,7 @@ def _compare(order, dtype):
             if mine == expected == "pass":
                 times.append((short, long))
             elif "pass" in (mine, expected):
-                different[f"{op.full_name} (torch: {expected}, gradconf: {mine})"] += 1
+                different[f"{name_of(op)} (torch: {expected}, gradconf: {mine})"] += 1
     short, long = map(sum, zip(*times, strict=True))
     print(
         f"{dtype}: {len(times)} samples pass both; {short:.1f} s against {long:.1f} s, "
