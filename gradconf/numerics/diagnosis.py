@@ -51,8 +51,9 @@ def diagnose(mode: Mode, tolerance: Tolerance, entry: Entry, atol: float) -> Che
 
     kink = _kink_level(subject, tolerance, entry)
     stable = error < inf and not difference <= allowed + MARGIN * error
-    if tolerance.follows_noise and not sizes[best] and difference < tolerance.rtol:
-        stable = False  # where nothing moves, so little may be autograd's own rounding
+    # Autograd rounds too, which shows in tiny derivatives, and most where nothing moves.
+    if tolerance.follows_noise and difference < (1e-6 if sizes[best] else tolerance.rtol):
+        stable = False
     if stable and kink is None and not _is_disputed(subject, tolerance, entry, best):
         noise = MARGIN * error * tolerance.follows_noise
         return failure(
