@@ -16,7 +16,7 @@ from gradconf.numerics.diagnosis import require_repeatable_values
 from gradconf.numerics.draws import Draws
 from gradconf.numerics.failure import element, failure
 from gradconf.numerics.modes import Forward, Mode, Reverse
-from gradconf.numerics.space import Space
+from gradconf.numerics.space import Space, alike
 from gradconf.numerics.subject import Subject
 from gradconf.numerics.tolerance import Tolerance
 
@@ -87,17 +87,21 @@ class Call:
 
     @cached_property
     def cotangents(self) -> list[Tensor]:
-        """One for each output, shared by the plain run and its variants. Pass on copies."""
+        """One for each output, shared by the plain run and its variants."""
         return self.draws.tensors(self.subject.outputs)
+
+    def cotangent_copies(self) -> list[Tensor]:
+        """For a backward pass, which may write to them."""
+        return [each.clone() for each in self.cotangents]
 
     @cached_property
     def plain(self) -> Run:
         """The run on the user's own tensors, to which variants are compared."""
-        return Run(self.subject.value, self.gradient([each.clone() for each in self.cotangents]))
+        return Run(self.subject.value, self.gradient(self.subject.results, self.cotangent_copies()))
 
-    def gradient(self, cotangents: Sequence[Tensor]) -> Tensor:
+    def gradient(self, results: Sequence[Tensor], cotangents: Sequence[Tensor]) -> Tensor:
         subject = self.subject
-        return subject.flatten_gradients(subject.pull_back(subject.results, cotangents))
+        return subject.flatten_gradients(subject.pull_back(results, cotangents))
 
     def variant(self, substitutes: dict[int, Tensor]) -> Run:
         """A run with other tensors in some slots. Frozen ones get a zero gradient."""
@@ -107,7 +111,7 @@ class Call:
         )
         results = subject.run(tensors)
         slots = [slot for slot in binding.variables if tensors[slot].requires_grad]
-        cotangents = [each.clone() for each in self.cotangents]
+        cotangents = self.cotangent_copies()
         value = subject.outputs.flatten(results)
         found = dict(
             zip(slots, binding.gradients(results, cotangents, tensors, slots), strict=True)
@@ -146,7 +150,7 @@ class Call:
         if torch.equal(actual, expected):
             return
         allowed = self.tolerance.between_runs(expected, tight=tight)
-        same = (actual == expected) | (actual.isnan() & expected.isnan())
+        same = alike(actual, expected)
         excess = ((actual - expected).abs() - allowed).nan_to_num(inf, inf).masked_fill(same, 0)
         worst = int(excess.argmax())
         if excess[worst] <= 0:

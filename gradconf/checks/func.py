@@ -10,13 +10,10 @@ from gradconf.numerics.unsupported import unsupported
 
 def run(call: Call) -> None:
     __tracebackhide__ = True
-    subject, slots = call.subject, call.binding.variables
+    subject = call.subject
     if not subject.differentiable:
         return
-
-    def function(*tensors: Tensor) -> list[Tensor]:
-        return subject.run(subject.substituting(dict(zip(slots, tensors, strict=True))))
-
+    function = subject.as_function_of(call.binding.variables)
     # On fresh leaves, since torch.func cannot see a tensor that a closure holds.
     leaves = [leaf.detach().requires_grad_() for leaf in subject.leaves]
     primals = tuple(leaf.detach() for leaf in leaves)
@@ -31,7 +28,7 @@ def run(call: Call) -> None:
     )
     try:
         values, pull_back = torch.func.vjp(function, *primals)[:2]
-        gradients = pull_back([each.clone() for each in call.cotangents])
+        gradients = pull_back(tuple(call.cotangent_copies()))
     except Exception as error:
         raise unsupported("torch.func.vjp", error) from error
     outputs, when = subject.outputs, "under torch.func.vjp"

@@ -9,7 +9,7 @@ def run(call: Call) -> None:
     if "backward_ad" not in call.usable:
         return
     subject = call.subject
-    gradients = subject.pull_back(subject.results, [each.clone() for each in call.cotangents])
+    gradients = subject.pull_back(subject.results, call.cotangent_copies())
     for part, gradient in zip(subject.inputs.parts, gradients, strict=True):
         if gradient is not None and gradient.dtype != part.dtype:
             raise failure(

@@ -19,7 +19,7 @@ def run(call: Call) -> None:
     subject = call.subject
     results = subject.results
     before = [each.detach().clone() for each in results]
-    cotangents = [each.clone() for each in call.cotangents]
+    cotangents = call.cotangent_copies()
     culprits: list[str] = []
     with ExitStack() as hooks:
         for node in custom_nodes(results):

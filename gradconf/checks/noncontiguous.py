@@ -71,10 +71,6 @@ def _input(call: Call, slot: int, laid_out: Tensor, when: str) -> None:
 
 def _grad_output(call: Call, output: int, laid_out: Tensor, when: str) -> None:
     __tracebackhide__ = True
-
-    def gradient(cotangent: Tensor) -> Tensor:
-        subject = call.subject
-        return subject.flatten_gradients(subject.pull_back([subject.results[output]], [cotangent]))
-
-    expected = gradient(laid_out.clone(memory_format=torch.contiguous_format))
-    call.require_same_gradient(gradient(laid_out), expected, when)
+    results = [call.subject.results[output]]
+    expected = call.gradient(results, [laid_out.clone(memory_format=torch.contiguous_format)])
+    call.require_same_gradient(call.gradient(results, [laid_out]), expected, when)

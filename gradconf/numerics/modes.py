@@ -11,7 +11,7 @@ from torch.autograd import forward_ad
 
 from gradconf.numerics.binding import same_kind
 from gradconf.numerics.failure import failure, overwritten
-from gradconf.numerics.space import largest
+from gradconf.numerics.space import alike, largest
 from gradconf.numerics.subject import Subject
 
 
@@ -129,7 +129,7 @@ def require_inputs_intact(subject: Subject) -> None:
 
 def require_repeatable(what: str, first: Tensor, second: Tensor, nondet_tol: float) -> None:
     __tracebackhide__ = True
-    same = (first == second) | (first.isnan() & second.isnan())
+    same = alike(first, second)
     spread = largest((first - second).nan_to_num(inf, inf, inf).masked_fill(same, 0))
     if spread > nondet_tol:
         raise failure(

@@ -124,6 +124,11 @@ def is_float(tensor: Tensor) -> bool:
     return tensor.is_floating_point() or tensor.is_complex()
 
 
+def alike(first: Tensor, second: Tensor) -> Tensor:
+    """Where two tensors are equal, or both NaN."""
+    return (first == second) | (first.isnan() & second.isnan())
+
+
 def largest(vector: Tensor) -> float:
     """The greatest magnitude: NaN if there is one, and zero for no elements."""
     if not vector.numel():

@@ -6,6 +6,8 @@ from functools import partial
 import torch
 from torch import Generator, Tensor, nn
 
+from gradconf.numerics.space import alike
+
 
 class AmbientState:
     """A snapshot, so that every evaluation starts alike and the check leaves no trace."""
@@ -63,6 +65,5 @@ def put_back(tensor: Tensor, saved: Tensor) -> bool:
 
 def same_values(first: Tensor, second: Tensor) -> bool:
     return torch.equal(first, second) or (
-        first.shape == second.shape
-        and bool(((first == second) | (first.isnan() & second.isnan())).all())
+        first.shape == second.shape and bool(alike(first, second).all())
     )

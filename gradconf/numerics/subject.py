@@ -1,6 +1,6 @@
 """The function under test, seen as a map between two real vectors."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cached_property
 from math import nan, sqrt
 from typing import Any
@@ -68,6 +68,14 @@ class Subject:
         """The outputs that are checked, for these tensors in the binding's slots."""
         __tracebackhide__ = True
         return self.pick(self.binding.call(tensors))
+
+    def as_function_of(self, slots: Sequence[int]) -> Callable[..., tuple[Tensor, ...]]:
+        """A plain function of the tensors in `slots`, for torch's own tools."""
+
+        def function(*tensors: Tensor) -> tuple[Tensor, ...]:
+            return tuple(self.run(self.substituting(dict(zip(slots, tensors, strict=True)))))
+
+        return function
 
     def pick(self, result: Any) -> list[Tensor]:
         found = list(tree.tensors_in(result, "").values())

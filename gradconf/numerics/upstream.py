@@ -22,8 +22,4 @@ def as_plain_call(
         for slot, part in zip(binding.variables, subject.inputs.parts, strict=True)
         if part.start in columns
     ]
-
-    def plain(*tensors: Tensor) -> tuple[Tensor, ...]:
-        return tuple(subject.run(subject.substituting(dict(zip(slots, tensors, strict=True)))))
-
-    return plain, tuple(binding.tensors[slot] for slot in slots)
+    return subject.as_function_of(slots), tuple(binding.tensors[slot] for slot in slots)
