@@ -4,15 +4,15 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from gradconf.config.errors import ConfigError as ConfigError
     from gradconf.config.fields import Settings as Settings
     from gradconf.config.scope import disable as disable
     from gradconf.config.scope import enable as enable
     from gradconf.config.scope import settings as settings
     from gradconf.config.stack import current as current
-    from gradconf.numerics.failure import CheckFailed as CheckFailed
-    from gradconf.numerics.failure import GradcheckError as GradcheckError
-    from gradconf.policy.approvals import PolicyError as PolicyError
+    from gradconf.errors import ConfigError as ConfigError
+    from gradconf.errors import PolicyError as PolicyError
+    from gradconf.failure import CheckFailed as CheckFailed
+    from gradconf.failure import GradcheckError as GradcheckError
     from gradconf.policy.conditions import when as when
     from gradconf.policy.expectations import broken as broken
     from gradconf.policy.expectations import crashes as crashes
@@ -25,12 +25,12 @@ if TYPE_CHECKING:
 else:
     # Names load on first use, so that scopes, the plugin and the commands never pay for torch.
     _MODULES = {
-        "CheckFailed": "numerics.failure",
-        "ConfigError": "config.errors",
+        "CheckFailed": "failure",
+        "ConfigError": "errors",
         "GradTestCase": "testing.mixin",
         "GradTestMixin": "testing.mixin",
-        "GradcheckError": "numerics.failure",
-        "PolicyError": "policy.approvals",
+        "GradcheckError": "failure",
+        "PolicyError": "errors",
         "Settings": "config.fields",
         "broken": "policy.expectations",
         "check_samples": "testing.samples",

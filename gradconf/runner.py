@@ -12,10 +12,9 @@ import torch
 from gradconf.checks import load
 from gradconf.checks.call import Call, Request
 from gradconf.config import stack
-from gradconf.config.errors import ConfigError
 from gradconf.config.fields import CHECKS, NEEDS, Layer, Settings, resolve
-from gradconf.numerics.failure import CheckFailed
-from gradconf.policy.approvals import PolicyError
+from gradconf.errors import ConfigError, PolicyError
+from gradconf.failure import CheckFailed
 from gradconf.policy.gates import Gates
 
 _SURVEY = Layer({"strict": True}, "--gradconf-survey")

@@ -9,7 +9,7 @@ from gradconf.checks import FIRST_ORDER_ONLY
 from gradconf.checks.call import Request
 from gradconf.config.fields import KINDS, contradiction, make_layer
 from gradconf.config.scope import caller
-from gradconf.numerics.gradient_binding import GradientBinding
+from gradconf.function.gradient_binding import GradientBinding
 from gradconf.runner import verdict
 
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 
 import gradconf
-from gradconf.numerics.tree import tensors_in
+from gradconf.function.tree import tensors_in
 
 torch_gradcheck = torch.autograd.gradcheck  # noqa: GC001
 torch_gradgradcheck = torch.autograd.gradgradcheck  # noqa: GC001

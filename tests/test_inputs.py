@@ -105,7 +105,7 @@ SHAPES = {
 
 
 def _state(inputs):
-    from gradconf.numerics.tree import tensors_in
+    from gradconf.function.tree import tensors_in
 
     tensors = tensors_in(inputs, "").values()
     facts = [(t.tolist(), t.stride(), t.data_ptr(), t.requires_grad, t.grad_fn) for t in tensors]

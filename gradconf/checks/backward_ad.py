@@ -4,9 +4,9 @@ import torch
 from torch import Tensor
 
 from gradconf.checks.call import Call
-from gradconf.numerics.failure import CheckFailed, failure
-from gradconf.numerics.space import dense
-from gradconf.numerics.unsupported import is_refusal, unsupported
+from gradconf.failure import CheckFailed, failure
+from gradconf.function.space import dense
+from gradconf.function.unsupported import is_refusal, unsupported
 
 
 def run(call: Call) -> None:

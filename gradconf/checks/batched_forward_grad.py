@@ -4,9 +4,9 @@ import warnings
 from math import inf
 
 from gradconf.checks.call import Call
-from gradconf.numerics.failure import GradcheckError, failure
-from gradconf.numerics.unsupported import unsupported
-from gradconf.numerics.upstream import as_plain_call, torch_gradcheck
+from gradconf.failure import GradcheckError, failure
+from gradconf.function.unsupported import unsupported
+from gradconf.function.upstream import as_plain_call, torch_gradcheck
 
 
 def run(call: Call) -> None:

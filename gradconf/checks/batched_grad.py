@@ -3,7 +3,7 @@
 import torch
 
 from gradconf.checks.call import Call
-from gradconf.numerics.unsupported import unsupported
+from gradconf.function.unsupported import unsupported
 
 
 def run(call: Call) -> None:

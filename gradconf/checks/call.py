@@ -10,14 +10,14 @@ import torch
 from torch import Tensor
 
 from gradconf.config.fields import Settings
-from gradconf.numerics.binding import Binding, same_kind
+from gradconf.failure import element, failure
+from gradconf.function.binding import Binding, same_kind
+from gradconf.function.draws import Draws
+from gradconf.function.modes import Forward, Mode, Reverse
+from gradconf.function.space import Space, alike
+from gradconf.function.subject import Subject
 from gradconf.numerics.comparison import Comparison
 from gradconf.numerics.diagnosis import require_repeatable_values
-from gradconf.numerics.draws import Draws
-from gradconf.numerics.failure import element, failure
-from gradconf.numerics.modes import Forward, Mode, Reverse
-from gradconf.numerics.space import Space, alike
-from gradconf.numerics.subject import Subject
 from gradconf.numerics.tolerance import Tolerance
 
 

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 
 from gradconf.checks.call import Call
-from gradconf.config.errors import ConfigError, unknown_name
-from gradconf.numerics.unsupported import unsupported
+from gradconf.errors import ConfigError, unknown_name
+from gradconf.function.unsupported import unsupported
 
 
 def run(call: Call) -> None:

@@ -1,7 +1,7 @@
 """Forward mode agrees with finite differences."""
 
 from gradconf.checks.call import Call
-from gradconf.numerics.unsupported import is_refusal, unsupported
+from gradconf.function.unsupported import is_refusal, unsupported
 
 
 def run(call: Call) -> None:

@@ -4,8 +4,8 @@ import torch
 from torch import Tensor
 
 from gradconf.checks.call import Call
-from gradconf.numerics.modes import load_forward_ad
-from gradconf.numerics.unsupported import unsupported
+from gradconf.function.modes import load_forward_ad
+from gradconf.function.unsupported import unsupported
 
 
 def run(call: Call) -> None:

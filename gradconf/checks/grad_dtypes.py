@@ -1,7 +1,7 @@
 """Each gradient has the dtype of its input."""
 
 from gradconf.checks.call import Call
-from gradconf.numerics.failure import failure
+from gradconf.failure import failure
 
 
 def run(call: Call) -> None:

@@ -7,11 +7,11 @@ import torch
 from torch import Tensor
 
 from gradconf.checks.call import Call
-from gradconf.numerics.failure import overwritten
-from gradconf.numerics.graph import custom_nodes
-from gradconf.numerics.modes import require_inputs_intact
-from gradconf.numerics.state import same_values
-from gradconf.numerics.unsupported import is_refusal
+from gradconf.failure import overwritten
+from gradconf.function.graph import custom_nodes
+from gradconf.function.modes import require_inputs_intact
+from gradconf.function.state import same_values
+from gradconf.function.unsupported import is_refusal
 
 
 def run(call: Call) -> None:

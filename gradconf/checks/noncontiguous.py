@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from gradconf.checks.call import Call
-from gradconf.numerics import layouts
-from gradconf.numerics.failure import CheckFailed
-from gradconf.numerics.unsupported import unsupported
+from gradconf.failure import CheckFailed
+from gradconf.function import layouts
+from gradconf.function.unsupported import unsupported
 
 _LAYOUTS: dict[str, Callable[[Tensor], Tensor]] = {
     "contiguous": Tensor.contiguous,

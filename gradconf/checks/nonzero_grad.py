@@ -3,9 +3,9 @@
 from math import inf
 
 from gradconf.checks.call import Call
+from gradconf.failure import failure
+from gradconf.function.space import largest
 from gradconf.numerics.differences import Stencil
-from gradconf.numerics.failure import failure
-from gradconf.numerics.space import largest
 
 _FEW = 64  # inputs that are simply tried one by one
 

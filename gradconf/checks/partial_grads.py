@@ -1,7 +1,7 @@
 """Gradients stay right when only some inputs require one."""
 
 from gradconf.checks.call import Call
-from gradconf.numerics.unsupported import unsupported
+from gradconf.function.unsupported import unsupported
 
 
 def run(call: Call) -> None:

@@ -5,7 +5,7 @@ from functools import partial
 
 from gradconf.checks import FIRST_ORDER_ONLY, load
 from gradconf.checks.call import Call
-from gradconf.numerics.gradient_binding import GradientBinding
+from gradconf.function.gradient_binding import GradientBinding
 
 
 def run(call: Call) -> None:

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from gradconf.checks.call import Call
-from gradconf.numerics.failure import failure
-from gradconf.numerics.space import dense
-from gradconf.numerics.unsupported import is_refusal, unsupported
+from gradconf.failure import failure
+from gradconf.function.space import dense
+from gradconf.function.unsupported import is_refusal, unsupported
 
 
 class _Undefined(torch.autograd.Function):

@@ -7,10 +7,10 @@ from pathlib import Path
 from typing import NamedTuple
 
 from gradconf.cli.names import Reference, references
-from gradconf.config.errors import unknown_name
 from gradconf.config.fields import CHECKS, KINDS, TOLERANCES
 from gradconf.config.project import Project
 from gradconf.config.rules import matches_test
+from gradconf.errors import unknown_name
 from gradconf.policy.approvals import Approval, load_policy
 
 _SHIMS = {"gradcheck", "gradgradcheck"}

@@ -9,7 +9,7 @@ from pathlib import Path
 from gradconf.cli.audit import audit
 from gradconf.cli.errors import UsageError
 from gradconf.cli.lint import FORMATS, lint
-from gradconf.config.errors import ConfigError
+from gradconf.errors import ConfigError
 
 
 def run() -> int:

@@ -4,8 +4,8 @@ import os
 from contextlib import suppress
 from typing import NamedTuple
 
-from gradconf.config.errors import ConfigError, unknown_name
 from gradconf.config.fields import KINDS, Layer, check_names, make_layer
+from gradconf.errors import ConfigError, unknown_name
 
 PREFIX = "GRADCONF_"
 ONLY = "GRADCONF_ONLY"

@@ -6,7 +6,7 @@ from math import inf
 from numbers import Integral, Real
 from typing import Any, NamedTuple
 
-from gradconf.config.errors import ConfigError, unknown_name
+from gradconf.errors import ConfigError, unknown_name
 
 _WORDS = dict.fromkeys(("1", "true", "yes", "on"), True)
 _WORDS |= dict.fromkeys(("0", "false", "no", "off"), False)

@@ -5,8 +5,8 @@ from collections.abc import Iterable
 from functools import cache
 from typing import NamedTuple
 
-from gradconf.config.errors import ConfigError
 from gradconf.config.fields import check_names
+from gradconf.errors import ConfigError
 
 
 def matches_test(pattern: str, test_id: str) -> bool:

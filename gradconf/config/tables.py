@@ -7,7 +7,7 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
-from gradconf.config.errors import ConfigError, unknown_name
+from gradconf.errors import ConfigError, unknown_name
 
 _parse_toml = lru_cache(maxsize=8)(tomllib.loads)
 

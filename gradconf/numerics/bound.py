@@ -3,8 +3,9 @@
 from bisect import insort
 from math import comb, log
 
+from gradconf.function.draws import GRAIN
+
 MISS = 1e-6
-GRAIN = 2.0**-16  # the spacing of a probe's values
 
 
 def chance(residual: float, fault: float, grain: float = GRAIN) -> float:

@@ -7,11 +7,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from gradconf.function.draws import Draws, spot
+from gradconf.function.modes import Forward, Mode, Reverse
+from gradconf.function.subject import Subject
 from gradconf.numerics.bound import Evidence, chance
 from gradconf.numerics.differences import Estimate, Ladder, Stencil, scales
-from gradconf.numerics.draws import Draws, spot
-from gradconf.numerics.modes import Forward, Mode, Reverse
-from gradconf.numerics.subject import Subject
 from gradconf.numerics.tolerance import MARGIN, RESOLVED, Tolerance
 
 _ROUNDS = 3  # directions that must each agree within their noise

@@ -2,16 +2,16 @@
 
 from functools import cached_property
 
+from gradconf.failure import CheckFailed, GradcheckError, failure
+from gradconf.function.modes import Mode, Reverse
+from gradconf.function.subject import Subject
+from gradconf.function.upstream import as_plain_call, torch_gradcheck
 from gradconf.numerics.careful import CarefulProber
 from gradconf.numerics.diagnosis import require_finite_values, require_repeatable_values
-from gradconf.numerics.failure import CheckFailed, GradcheckError, failure
-from gradconf.numerics.modes import Mode, Reverse
 from gradconf.numerics.probes import MOST_PROBES, Prober
 from gradconf.numerics.search import Search
-from gradconf.numerics.subject import Subject
 from gradconf.numerics.sweep import sweep
 from gradconf.numerics.tolerance import Tolerance
-from gradconf.numerics.upstream import as_plain_call, torch_gradcheck
 
 # Costs, in passes through the function.
 _PROBES = 9

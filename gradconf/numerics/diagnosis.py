@@ -6,12 +6,12 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from gradconf.failure import CheckFailed, element, failure
+from gradconf.function.modes import Mode, require_repeatable
+from gradconf.function.space import Space
+from gradconf.function.subject import Subject
 from gradconf.numerics.differences import Estimate
-from gradconf.numerics.failure import CheckFailed, element, failure
 from gradconf.numerics.hints import hint
-from gradconf.numerics.modes import Mode, require_repeatable
-from gradconf.numerics.space import Space
-from gradconf.numerics.subject import Subject
 from gradconf.numerics.tolerance import MARGIN, Tolerance
 
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from gradconf.numerics.subject import Subject
+from gradconf.function.subject import Subject
 from gradconf.numerics.tolerance import Tolerance
 
 _CHUNK = 2**13  # rows of a ladder that are worked on at once, to bound memory

@@ -6,11 +6,11 @@ from math import inf
 import torch
 from torch import Tensor
 
+from gradconf.failure import CheckFailed
+from gradconf.function.modes import Mode, Reverse
+from gradconf.function.space import largest
 from gradconf.numerics.diagnosis import Entry, diagnose
 from gradconf.numerics.differences import Estimate, Ladder, column_at_eps, scales
-from gradconf.numerics.failure import CheckFailed
-from gradconf.numerics.modes import Mode, Reverse
-from gradconf.numerics.space import largest
 from gradconf.numerics.tolerance import MARGIN, RESOLVED, Tolerance
 
 _MOST_ROWS = 2**15  # in one ladder, to bound memory

@@ -3,10 +3,10 @@
 import torch
 from torch import Tensor
 
+from gradconf.function.draws import Draws
+from gradconf.function.modes import Mode, Reverse
+from gradconf.function.space import Part
 from gradconf.numerics.differences import Stencil
-from gradconf.numerics.draws import Draws
-from gradconf.numerics.modes import Mode, Reverse
-from gradconf.numerics.space import Part
 from gradconf.numerics.tolerance import Tolerance
 
 

@@ -6,11 +6,11 @@ from math import inf, isnan
 import torch
 from torch import Tensor
 
+from gradconf.function.draws import Draws
+from gradconf.function.modes import Mode, Reverse
+from gradconf.function.subject import Subject
 from gradconf.numerics.careful import Measured
 from gradconf.numerics.differences import Ladder, Stencil
-from gradconf.numerics.draws import Draws
-from gradconf.numerics.modes import Mode, Reverse
-from gradconf.numerics.subject import Subject
 from gradconf.numerics.tolerance import Tolerance
 
 

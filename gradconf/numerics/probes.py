@@ -8,12 +8,12 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from gradconf.function.draws import Draws, spot
+from gradconf.function.modes import Forward, Mode, Reverse
+from gradconf.function.space import largest
+from gradconf.function.subject import Subject
 from gradconf.numerics.bound import Evidence, chance
 from gradconf.numerics.differences import Stencil
-from gradconf.numerics.draws import Draws, spot
-from gradconf.numerics.modes import Forward, Mode, Reverse
-from gradconf.numerics.space import largest
-from gradconf.numerics.subject import Subject
 from gradconf.numerics.tolerance import Tolerance
 
 MOST_PROBES = 32

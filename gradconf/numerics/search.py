@@ -4,12 +4,12 @@ from math import inf
 
 import torch
 
+from gradconf.failure import CheckFailed
+from gradconf.function.draws import spot
+from gradconf.function.modes import Mode, Reverse
 from gradconf.numerics.careful import CarefulProber, Finding
-from gradconf.numerics.draws import spot
 from gradconf.numerics.entries import Judge
-from gradconf.numerics.failure import CheckFailed
 from gradconf.numerics.locate import locate, locate_column, locate_kink
-from gradconf.numerics.modes import Mode, Reverse
 from gradconf.numerics.tolerance import Tolerance
 
 

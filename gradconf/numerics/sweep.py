@@ -2,10 +2,10 @@
 
 from itertools import islice
 
+from gradconf.function.modes import Mode, Reverse
+from gradconf.function.space import largest
 from gradconf.numerics.entries import Judge
-from gradconf.numerics.modes import Mode, Reverse
 from gradconf.numerics.progress import with_progress
-from gradconf.numerics.space import largest
 from gradconf.numerics.tolerance import Tolerance
 
 _MOST_UNDECIDED = 16

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from gradconf.numerics.space import largest
+from gradconf.function.space import largest
 
 MARGIN = 4  # an error estimate is multiplied by this before anything is concluded from it
 RESOLVED = 0.005  # the greatest relative error at which a single-precision difference can pass

@@ -4,14 +4,10 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import NamedTuple
 
-from gradconf.config.errors import ConfigError
 from gradconf.config.fields import DEFAULTS, TOLERANCES, Settings, make_layer
 from gradconf.config.rules import matches_test
 from gradconf.config.tables import Table, read_toml, toml_string
-
-
-class PolicyError(Exception):
-    """A check would run with a tolerance that nobody approved."""
+from gradconf.errors import ConfigError, PolicyError
 
 
 class Approval(NamedTuple):

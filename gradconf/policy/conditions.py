@@ -8,10 +8,10 @@ from unittest import SkipTest
 
 from gradconf.config import stack
 from gradconf.config.classes import class_scopes
-from gradconf.config.errors import ConfigError
 from gradconf.config.scope import Scope, Target, caller
 from gradconf.config.stack import Frame, RunningTest
 from gradconf.config.wrapping import copy_function, scoped, scopes_on, wrap
+from gradconf.errors import ConfigError
 from gradconf.policy.tiers import enforce_tier, slow
 
 Decorator = Callable[[Any], Any]

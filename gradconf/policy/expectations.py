@@ -1,9 +1,9 @@
 """`broken` and `crashes`: failures that are known, and stay visible."""
 
-from gradconf.config.errors import ConfigError
 from gradconf.config.rules import Rule, make_rule
 from gradconf.config.scope import Scope, caller
 from gradconf.config.stack import Frame
+from gradconf.errors import ConfigError
 
 
 class Expectation(Frame):

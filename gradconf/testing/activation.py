@@ -6,8 +6,8 @@ from functools import cache
 import pytest
 
 from gradconf.config.environment import environment
-from gradconf.config.errors import ConfigError
 from gradconf.config.project import find_project
+from gradconf.errors import ConfigError
 
 
 class Activation:

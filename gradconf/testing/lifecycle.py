@@ -10,11 +10,11 @@ import pytest
 from gradconf.config import stack
 from gradconf.config.classes import class_scopes
 from gradconf.config.environment import environment
-from gradconf.config.errors import ConfigError
 from gradconf.config.fields import make_layer
 from gradconf.config.project import Project
 from gradconf.config.stack import Frame, RunningTest
 from gradconf.config.wrapping import scopes_on
+from gradconf.errors import ConfigError
 from gradconf.policy.conditions import Conditional, is_slow
 from gradconf.policy.ledger import Ledger
 from gradconf.policy.tiers import skip_reason

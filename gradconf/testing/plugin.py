@@ -7,8 +7,8 @@ from pathlib import Path
 import pytest
 
 from gradconf.config.environment import ONLY, TIER, environment, parse_only, parse_tier
-from gradconf.config.errors import ConfigError
 from gradconf.config.project import Project, find_project
+from gradconf.errors import ConfigError
 from gradconf.policy.approvals import load_policy
 from gradconf.testing.activation import Activation
 from gradconf.testing.adoption import adopt

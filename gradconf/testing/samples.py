@@ -6,8 +6,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from gradconf.numerics.layouts import address_range
-from gradconf.numerics.tree import tensors_in
+from gradconf.function.layouts import address_range
+from gradconf.function.tree import tensors_in
 
 
 class _Call(NamedTuple):

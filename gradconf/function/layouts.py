@@ -5,7 +5,7 @@ from math import nan
 import torch
 from torch import Tensor
 
-from gradconf.numerics.space import is_float
+from gradconf.function.space import is_float
 
 
 def storage_of(tensor: Tensor) -> int:

@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor
 from torch.autograd import gradcheck
 
-from gradconf.numerics.subject import Subject
+from gradconf.function.subject import Subject
 
 # Held from the start, since adoption later puts gradconf's shim in its place.
 torch_gradcheck: Callable[..., bool] = gradcheck  # noqa: GC001

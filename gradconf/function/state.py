@@ -6,7 +6,7 @@ from functools import partial
 import torch
 from torch import Generator, Tensor, nn
 
-from gradconf.numerics.space import alike
+from gradconf.function.space import alike
 
 
 class AmbientState:

@@ -5,9 +5,9 @@ from functools import cache
 import torch
 from torch import Generator, Tensor
 
-from gradconf.numerics.bound import GRAIN
-from gradconf.numerics.space import Space
+from gradconf.function.space import Space
 
+GRAIN = 2.0**-16  # the spacing of the values
 _POOL = 2**18
 
 

@@ -5,7 +5,7 @@ from traceback import walk_tb
 
 from torch.autograd import Function
 
-from gradconf.numerics.failure import CheckFailed, CheckNotImplemented
+from gradconf.failure import CheckFailed, CheckNotImplemented
 
 _REFUSAL = re.compile(r"not (yet )?(implemented|supported)|(does not|doesn't|don't) support", re.I)
 _BUILT_IN = re.compile(

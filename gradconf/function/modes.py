@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from gradconf.numerics.binding import same_kind
-from gradconf.numerics.failure import failure, overwritten
-from gradconf.numerics.space import alike, largest
-from gradconf.numerics.subject import Subject
+from gradconf.failure import failure, overwritten
+from gradconf.function.binding import same_kind
+from gradconf.function.space import alike, largest
+from gradconf.function.subject import Subject
 
 
 class Reverse:

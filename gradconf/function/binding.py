@@ -8,11 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from gradconf.numerics import tree
-from gradconf.numerics.graph import edge_of, edges_behind
-from gradconf.numerics.layouts import SparseForm, copy_with_strides, overlaps_itself, storage_of
-from gradconf.numerics.space import is_float
-from gradconf.numerics.state import AmbientState, put_back
+from gradconf.function import tree
+from gradconf.function.graph import edge_of, edges_behind
+from gradconf.function.layouts import SparseForm, copy_with_strides, overlaps_itself, storage_of
+from gradconf.function.space import is_float
+from gradconf.function.state import AmbientState, put_back
 
 
 class Binding:

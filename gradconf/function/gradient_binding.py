@@ -6,11 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gradconf.numerics import tree
-from gradconf.numerics.binding import Binding
-from gradconf.numerics.draws import Draws
-from gradconf.numerics.layouts import strided_with_gaps
-from gradconf.numerics.space import Space, dense
+from gradconf.function import tree
+from gradconf.function.binding import Binding
+from gradconf.function.draws import Draws
+from gradconf.function.layouts import strided_with_gaps
+from gradconf.function.space import Space, dense
 
 
 class GradientBinding(Binding):

@@ -1,10 +1,14 @@
-"""The error for bad configuration."""
+"""The errors of configuration and policy. `failure.py` has those of a check, which need torch."""
 
 from collections.abc import Iterable
 
 
 class ConfigError(ValueError):
     """A setting, variable, marker or file is wrong. The message names it and the remedy."""
+
+
+class PolicyError(Exception):
+    """A check would run with a tolerance that nobody approved."""
 
 
 def unknown_name(kind: str, name: object, valid: Iterable[str]) -> str:

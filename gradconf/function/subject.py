@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gradconf.numerics import tree
-from gradconf.numerics.binding import Binding
-from gradconf.numerics.space import Space, is_float
+from gradconf.function import tree
+from gradconf.function.binding import Binding
+from gradconf.function.space import Space, is_float
 
 
 class Subject:

@@ -1,0 +1,1 @@
+"""The user's function as a repeatable map: arguments, state, layouts and both AD modes."""
