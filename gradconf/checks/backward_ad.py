@@ -13,7 +13,7 @@ def run(call: Call) -> None:
     __tracebackhide__ = True
     try:
         if problem := _fault_at_zero(call):
-            call.comparison(call.argument_columns).search(call.reverse)  # an entry says more
+            call.derivatives.search(call.reverse, call.argument_columns)  # an entry says more
             raise problem
         call.compare_jacobians(call.reverse, call.argument_columns)
     except RuntimeError as error:

@@ -10,15 +10,13 @@ import torch
 from torch import Tensor
 
 from gradconf.config.fields import Settings
+from gradconf.derivatives import Derivatives
 from gradconf.failure import element, failure
 from gradconf.function.binding import Binding, same_kind
 from gradconf.function.draws import Draws
-from gradconf.function.modes import Forward, Mode, Reverse
+from gradconf.function.modes import Forward, Mode, Reverse, require_repeatable_values
 from gradconf.function.space import Space, alike
 from gradconf.function.subject import Subject
-from gradconf.numerics.comparison import Comparison
-from gradconf.numerics.diagnosis import require_repeatable_values
-from gradconf.numerics.tolerance import Tolerance
 
 
 class Request(NamedTuple):
@@ -55,10 +53,8 @@ class Call:
             parameters=settings.check_parameters,
         )
         self.subject = subject = Subject(self.binding)
-        chosen = frozenset(settings.changes().keys() & {"eps", "atol", "rtol"})
-        self.tolerance = Tolerance(
-            settings.eps, settings.atol, settings.rtol, settings.nondet_tol, subject.dtype, chosen
-        )
+        self.derivatives = Derivatives(subject, settings)
+        self.tolerance = self.derivatives.tolerance
         self.reverse = Reverse(subject, settings.nondet_tol)
         self.forward = Forward(subject)
         self.draws = Draws(subject.inputs.device, stream=2)
@@ -67,23 +63,12 @@ class Call:
         split = subject.inputs.parts[-count].start if count else subject.inputs.size
         self.argument_columns = range(split)
         self.parameter_columns = range(split, subject.inputs.size)
-        self._comparisons: dict[range, Comparison] = {}
-
-    def comparison(self, columns: range) -> Comparison:
-        if columns not in self._comparisons:
-            limit, fast_mode = self.settings.max_jacobian_entries, self.settings.fast_mode
-            comparison = Comparison(self.subject, self.tolerance, columns, limit, fast_mode)
-            self._comparisons[columns] = comparison
-        return self._comparisons[columns]
 
     def compare_jacobians(self, mode: Mode, columns: range) -> None:
         __tracebackhide__ = True
         if self.subject.hides_outputs and not self.settings.check_nonzero_grad:
             raise failure("vacuous", "nothing was tested: the function returns no tensor")
-        if self.settings.use_probes:
-            self.comparison(columns).verify(mode)
-        elif columns:
-            self.comparison(columns).verify_with_torch(mode)
+        self.derivatives.require_right(mode, columns)
 
     @cached_property
     def cotangents(self) -> list[Tensor]:

@@ -22,6 +22,7 @@ class Binding:
     through a closure. `cleanup` undoes whatever is done to them.
     """
 
+    evaluations = 0  # calls of the function so far
     has_gradient: bool | None = None  # set where the outputs are a function's gradients
 
     def __init__(
@@ -100,6 +101,7 @@ class Binding:
         """Call the function with these tensors in its slots."""
         __tracebackhide__ = True
         self.ambient.reset()
+        self.evaluations += 1
         count = self.argument_count
         passed = [*map(copy_with_strides, tensors[:count])] if self.in_place else tensors[:count]
         arguments = passed if self._flat else tree.replace(self._arguments, iter(passed))

@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Sequence
-from functools import cache
+from functools import cache, cached_property
 from math import inf
 
 import torch
@@ -11,6 +11,7 @@ from torch.autograd import forward_ad
 
 from gradconf.failure import failure, overwritten
 from gradconf.function.binding import same_kind
+from gradconf.function.draws import Draws
 from gradconf.function.space import alike, largest
 from gradconf.function.subject import Subject
 
@@ -21,6 +22,21 @@ class Reverse:
     def __init__(self, subject: Subject, nondet_tol: float) -> None:
         self.subject = subject
         self._nondet_tol = nondet_tol
+
+    @cached_property
+    def first(self) -> tuple[Tensor, Tensor]:
+        """The weights over all outputs, and the gradient, of the first backward pass."""
+        __tracebackhide__ = True
+        outputs = self.subject.outputs
+        weights = Draws(outputs.device, stream=3).vector(outputs.size)
+        return weights, self.pull(weights)
+
+    def pull(self, weights: Tensor) -> Tensor:
+        """`weights @ J`, with weights over the elements of all outputs."""
+        __tracebackhide__ = True
+        subject = self.subject
+        cotangents = subject.outputs.split(weights.clone())
+        return subject.flatten_gradients(subject.pull_back(subject.results, cotangents))
 
     def product(self, output: int, weights: Tensor, *, twice: bool = False) -> Tensor:
         """`weights @ J`, with weights over the elements of one output."""
@@ -125,6 +141,12 @@ def require_inputs_intact(subject: Subject) -> None:
     for slot in subject.binding.restore():
         subject.forget_results()
         raise overwritten(subject.binding.paths[slot])
+
+
+def require_repeatable_values(subject: Subject, nondet_tol: float) -> None:
+    __tracebackhide__ = True
+    again = subject.outputs.flatten(subject.run(subject.binding.tensors))
+    require_repeatable("calls with the same inputs", subject.value, again, nondet_tol)
 
 
 def require_repeatable(what: str, first: Tensor, second: Tensor, nondet_tol: float) -> None:

@@ -3,11 +3,11 @@
 from functools import cached_property
 
 from gradconf.failure import CheckFailed, GradcheckError, failure
-from gradconf.function.modes import Mode, Reverse
+from gradconf.function.modes import Mode, Reverse, require_repeatable_values
 from gradconf.function.subject import Subject
 from gradconf.function.upstream import as_plain_call, torch_gradcheck
 from gradconf.numerics.careful import CarefulProber
-from gradconf.numerics.diagnosis import require_finite_values, require_repeatable_values
+from gradconf.numerics.diagnosis import require_finite_values
 from gradconf.numerics.probes import MOST_PROBES, Prober
 from gradconf.numerics.search import Search
 from gradconf.numerics.sweep import sweep

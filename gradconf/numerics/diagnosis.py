@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from gradconf.failure import CheckFailed, element, failure
-from gradconf.function.modes import Mode, require_repeatable
+from gradconf.function.modes import Mode, require_repeatable_values
 from gradconf.function.space import Space
 from gradconf.function.subject import Subject
 from gradconf.numerics.differences import Estimate
@@ -87,12 +87,6 @@ def diagnose(mode: Mode, tolerance: Tolerance, entry: Entry, atol: float) -> Che
         _limit(subject, tolerance, entry, allowed),
         **fields,
     )
-
-
-def require_repeatable_values(subject: Subject, nondet_tol: float) -> None:
-    __tracebackhide__ = True
-    again = subject.outputs.flatten(subject.run(subject.binding.tensors))
-    require_repeatable("calls with the same inputs", subject.value, again, nondet_tol)
 
 
 def require_finite_values(subject: Subject) -> None:
