@@ -8,17 +8,26 @@ from typing import NamedTuple
 from gradconf.config.fields import check_names
 from gradconf.errors import ConfigError
 
+# A prefix and no escape, since brackets and backslashes both occur in ids as themselves.
+LITERAL = "literal:"
+
 
 def matches_test(pattern: str, test_id: str) -> bool:
     """Whether a pattern names this test, or a folder, file, class or function that holds it."""
     return _compile_pattern(pattern).match(test_id) is not None
 
 
+def literal_pattern(test_id: str) -> str:
+    """The pattern that names this id, and in which no character is a wildcard."""
+    return LITERAL + test_id if re.search(rf"[*?]|^{LITERAL}", test_id) else test_id
+
+
 @cache
 def _compile_pattern(pattern: str) -> re.Pattern[str]:
-    literal = re.escape(pattern.removeprefix("./").rstrip("/"))
-    wild = re.sub(r"(\\\*)+", ".*", literal).replace(r"\?", ".")
-    return re.compile(wild + r"(?:\Z|::|\[|/)", re.DOTALL)
+    text = re.escape(pattern.removeprefix(LITERAL).removeprefix("./").rstrip("/"))
+    if not pattern.startswith(LITERAL):
+        text = re.sub(r"(\\\*)+", ".*", text).replace(r"\?", ".")
+    return re.compile(text + r"(?:\Z|::|\[|/)", re.DOTALL)
 
 
 class Rule(NamedTuple):

@@ -12,3 +12,4 @@ KNOWN = "gradconf.known_failure"
 RULE = "gradconf.rule"
 APPROVAL = "gradconf.approval"
 SURVEY = "gradconf.survey"
+UNGOVERNED = "gradconf.ungoverned"  # the project table reached no check of this run
