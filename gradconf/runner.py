@@ -9,8 +9,8 @@ from time import perf_counter
 
 import torch
 
+from gradconf.call import Call, Request
 from gradconf.checks import load
-from gradconf.checks.call import Call, Request
 from gradconf.config import stack
 from gradconf.config.fields import CHECKS, NEEDS, Layer, Settings, resolve
 from gradconf.errors import ConfigError, PolicyError

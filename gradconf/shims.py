@@ -5,8 +5,8 @@ from functools import partial
 from inspect import Parameter, signature
 from typing import Any
 
+from gradconf.call import Request
 from gradconf.checks import FIRST_ORDER_ONLY
-from gradconf.checks.call import Request
 from gradconf.config.fields import KINDS, contradiction, make_layer
 from gradconf.config.scope import caller
 from gradconf.function.gradient_binding import GradientBinding

@@ -6,7 +6,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from gradconf.checks.call import Call
+    from gradconf.call import Call
 
 # These apply to a function, and not to its backward pass.
 FIRST_ORDER_ONLY = frozenset(("second_order", "func", "compile"))

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from gradconf.checks.call import Call
+from gradconf.call import Call
 from gradconf.failure import CheckFailed, failure
 from gradconf.function.space import dense
 from gradconf.function.unsupported import is_refusal, unsupported

@@ -3,7 +3,7 @@
 import warnings
 from math import inf
 
-from gradconf.checks.call import Call
+from gradconf.call import Call
 from gradconf.failure import GradcheckError, failure
 from gradconf.function.unsupported import unsupported
 from gradconf.function.upstream import as_plain_call, torch_gradcheck

@@ -2,7 +2,7 @@
 
 import torch
 
-from gradconf.checks.call import Call
+from gradconf.call import Call
 from gradconf.function.unsupported import unsupported
 
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from gradconf.checks.call import Call
+from gradconf.call import Call
 from gradconf.errors import ConfigError, unknown_name
 from gradconf.function.unsupported import unsupported
 

@@ -1,6 +1,6 @@
 """Forward mode agrees with finite differences."""
 
-from gradconf.checks.call import Call
+from gradconf.call import Call
 from gradconf.function.unsupported import is_refusal, unsupported
 
 

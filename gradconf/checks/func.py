@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from gradconf.checks.call import Call
+from gradconf.call import Call
 from gradconf.function.modes import load_forward_ad
 from gradconf.function.unsupported import unsupported
 

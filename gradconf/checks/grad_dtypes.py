@@ -1,6 +1,6 @@
 """Each gradient has the dtype of its input."""
 
-from gradconf.checks.call import Call
+from gradconf.call import Call
 from gradconf.failure import failure
 
 

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gradconf.checks.call import Call
+from gradconf.call import Call
 from gradconf.failure import overwritten
 from gradconf.function.graph import custom_nodes
 from gradconf.function.modes import require_inputs_intact

@@ -6,7 +6,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from gradconf.checks.call import Call
+from gradconf.call import Call
 from gradconf.failure import CheckFailed
 from gradconf.function import layouts
 from gradconf.function.unsupported import unsupported

@@ -2,7 +2,7 @@
 
 from math import inf
 
-from gradconf.checks.call import Call
+from gradconf.call import Call
 from gradconf.failure import failure
 from gradconf.function.space import largest
 from gradconf.numerics.differences import Stencil

@@ -1,7 +1,7 @@
 """A module's parameters get the right gradients, in each mode that is on."""
 
+from gradconf.call import Call
 from gradconf.checks import forward_ad
-from gradconf.checks.call import Call
 
 
 def run(call: Call) -> None:

@@ -1,6 +1,6 @@
 """Gradients stay right when only some inputs require one."""
 
-from gradconf.checks.call import Call
+from gradconf.call import Call
 from gradconf.function.unsupported import unsupported
 
 

@@ -3,8 +3,8 @@
 from contextlib import ExitStack
 from functools import partial
 
+from gradconf.call import Call
 from gradconf.checks import FIRST_ORDER_ONLY, load
-from gradconf.checks.call import Call
 from gradconf.function.gradient_binding import GradientBinding
 
 

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gradconf.checks.call import Call
+from gradconf.call import Call
 from gradconf.failure import failure
 from gradconf.function.space import dense
 from gradconf.function.unsupported import is_refusal, unsupported

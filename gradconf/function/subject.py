@@ -10,6 +10,7 @@ from torch import Tensor
 
 from gradconf.function import tree
 from gradconf.function.binding import Binding
+from gradconf.function.interruptions import is_interruption
 from gradconf.function.space import Space, is_float
 
 
@@ -121,6 +122,8 @@ class Subject:
             if value.shape != self.value.shape:
                 raise ValueError("the number of output elements changed")
         except Exception as error:  # our step left the domain: the user did not choose this point
+            if is_interruption(error):
+                raise
             self.last_error = error
             return torch.full_like(self.value, nan)
         return value
