@@ -2,19 +2,24 @@
 
 import argparse
 import gc
+import io
+import os
 import sys
 from collections.abc import Sequence
 from pathlib import Path
 
 from gradconf.cli.audit import audit
 from gradconf.cli.errors import UsageError
-from gradconf.cli.lint import FORMATS, lint
+from gradconf.cli.lint import lint
+from gradconf.cli.lint.findings import FORMATS
 from gradconf.errors import ConfigError
 
 
 def run() -> int:
     """The program. Its syntax trees hold no cycles, so collecting garbage would only cost time."""
     gc.disable()
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a pipe's encoding may lack a name's letters
+        sys.stdout.reconfigure(errors="backslashreplace")
     return main()
 
 
@@ -25,14 +30,23 @@ def main(argv: Sequence[str] | None = None) -> int:
         if options.command == "audit":
             lines, is_clean = audit(options.jobs, options.expect)
         else:
-            lines = list(map(FORMATS[options.format], lint(options.paths, options.diff)))
+            lines = list(FORMATS[options.format](lint(options.paths, options.diff)))
             is_clean = not lines
     except (UsageError, ConfigError) as error:
         print(f"gradconf {options.command}: {error}", file=sys.stderr)
         return 2
-    for line in lines:
-        print(line)
+    try:
+        print("".join(f"{_one_line(line)}\n" for line in lines), end="", flush=True)
+    except BrokenPipeError:  # the reader has seen enough; Python would flush again as it exits
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     return 0 if is_clean else 1
+
+
+def _one_line(text: str) -> str:
+    """Names are the user's text, and must neither start a line nor steer the terminal."""
+    if text.isprintable():
+        return text
+    return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)
 
 
 def _parser() -> argparse.ArgumentParser:

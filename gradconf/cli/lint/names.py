@@ -2,10 +2,12 @@
 
 import ast
 from collections import ChainMap
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 _PARTIAL = ("functools.partial", "functools.partialmethod")
+_IMPORTERS = ("pytest.importorskip", "importlib.import_module")
+_Children = Iterator[ast.AST]
 _Function = ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda
 
 
@@ -35,7 +37,9 @@ def references(
             yield each
 
 
-class _Resolver(ast.NodeVisitor):
+class _Resolver:
+    """Each `visit_` method gives the nodes to visit next, and resumes when they are done."""
+
     def __init__(self, lines: list[bytes], words: set[str], exports: dict[str, set[str]]) -> None:
         self._lines = lines
         self._words = {word.encode() for word in words}  # and their aliases, as they are bound
@@ -50,7 +54,7 @@ class _Resolver(ast.NodeVisitor):
         self._later: list[tuple[_Function, ChainMap[str, frozenset[str]], tuple[str, ...]]] = []
 
     def run(self, tree: ast.Module) -> None:
-        self.visit(tree)
+        self._walk([tree])
         while self._later:  # a body runs after the scope around it has bound its names
             function, outer, self._holders = self._later.pop()
             text = b"".join(self._lines[function.lineno - 1 : function.end_lineno])
@@ -62,8 +66,17 @@ class _Resolver(ast.NodeVisitor):
             for each in (*positional, *given.kwonlyargs, given.vararg, given.kwarg):
                 if each is not None:
                     self._bind(each.arg)
-            for node in function.body if isinstance(function.body, list) else [function.body]:
-                self.visit(node)
+            self._walk(function.body if isinstance(function.body, list) else [function.body])
+
+    def _walk(self, nodes: Iterable[ast.AST]) -> None:
+        """Without recursion, since a long sum or chain of `elif` is a deep tree."""
+        stack = [iter(nodes)]
+        while stack:
+            if (node := next(stack[-1], None)) is None:
+                stack.pop()
+                continue
+            visit = getattr(self, f"visit_{type(node).__name__}", ast.iter_child_nodes)
+            stack.append(iter(visit(node) or ()))
 
     def visit_Import(self, node: ast.Import) -> None:
         for alias in node.names:
@@ -81,59 +94,57 @@ class _Resolver(ast.NodeVisitor):
                 self._bind(alias.asname or alias.name, target)
                 self.imports.append(Reference(target, alias, None, self._holders))
 
-    def visit_Assign(self, node: ast.Assign | ast.AnnAssign | ast.NamedExpr) -> None:
+    def visit_Assign(self, node: ast.Assign | ast.AnnAssign | ast.NamedExpr) -> _Children:
         if node.value is not None:
-            self.visit(node.value)
+            yield node.value
             for target in node.targets if isinstance(node, ast.Assign) else [node.target]:
-                self._assign(target, node.value)
+                yield from self._assign(target, node.value)
 
     visit_AnnAssign = visit_NamedExpr = visit_Assign
 
-    def visit_FunctionDef(self, node: _Function) -> None:
+    def visit_FunctionDef(self, node: _Function) -> _Children:
         outer = self._holders
         if not isinstance(node, ast.Lambda):
             self._holders = (*outer, node.name)
-            for decorator in node.decorator_list:
-                self.visit(decorator)
+            yield from node.decorator_list
             self._bind(node.name)
-        self.visit(node.args)
+        yield node.args
         self._later.append((node, self._enclosing, self._holders))
         self._holders = outer
 
     visit_AsyncFunctionDef = visit_Lambda = visit_FunctionDef
 
-    def visit_ClassDef(self, node: ast.ClassDef) -> None:
+    def visit_ClassDef(self, node: ast.ClassDef) -> _Children:
         names, holders = self._names, self._holders
         self._names, self._holders = names.new_child(), (*holders, node.name)
-        self.generic_visit(node)
+        yield from ast.iter_child_nodes(node)
         self._names, self._holders = names, holders
         self._bind(node.name)
 
-    def visit_If(self, node: ast.If | ast.Try) -> None:
+    def visit_If(self, node: ast.If | ast.Try) -> _Children:
         self._branches += 1
-        self.generic_visit(node)
+        yield from ast.iter_child_nodes(node)
         self._branches -= 1
 
     visit_Try = visit_If
 
-    def visit_Name(self, node: ast.Name | ast.Attribute) -> None:
+    def visit_Name(self, node: ast.Name | ast.Attribute) -> _Children:
         if isinstance(node, ast.Name) and not isinstance(node.ctx, ast.Load):
             self._bind(node.id)
         elif not self._use(node):
-            self.generic_visit(node)
+            yield from ast.iter_child_nodes(node)
 
     visit_Attribute = visit_Name
 
-    def visit_Call(self, node: ast.Call) -> None:
+    def visit_Call(self, node: ast.Call) -> _Children:
         callee, arguments = self._meanings(node.func), list(node.args)
         if "getattr" in callee and self._use(node):
             return
         if arguments and not callee.isdisjoint(_PARTIAL) and self._use(arguments[0], node, 1):
             del arguments[0]
         elif not self._use(node.func, node):
-            self.visit(node.func)
-        for child in (*arguments, *node.keywords):
-            self.visit(child)
+            yield node.func
+        yield from (*arguments, *node.keywords)
 
     def _use(self, node: ast.expr, call: ast.Call | None = None, skipped: int = 0) -> bool:
         targets = self._meanings(node)
@@ -141,19 +152,27 @@ class _Resolver(ast.NodeVisitor):
         return bool(targets) and not (isinstance(node, ast.Call) and call is not None)
 
     def _meanings(self, node: ast.expr) -> frozenset[str]:
-        match node:
-            case ast.Name(id=name):
-                return self._names.get(name, frozenset([name]))
-            case (
-                ast.Attribute(value=owner, attr=name)
-                | ast.Call(
-                    func=ast.Name(id="getattr"), args=[owner, ast.Constant(value=str(name)), *_]
-                )
-            ):
-                return frozenset(f"{each}.{name}" for each in self._meanings(owner))
-        return frozenset()
+        attributes = ""
+        while True:
+            match node:
+                case (
+                    ast.Attribute(value=owner, attr=name)
+                    | ast.Call(
+                        func=ast.Name(id="getattr"), args=[owner, ast.Constant(value=str(name)), *_]
+                    )
+                ):
+                    node, attributes = owner, f".{name}{attributes}"
+                case ast.Name(id=name):
+                    return frozenset(each + attributes for each in self._names.get(name, [name]))
+                case ast.Call(
+                    func=ast.Name() | ast.Attribute(value=ast.Name()) as callee,
+                    args=[ast.Constant(value=str(module)), *_],
+                ) if not self._meanings(callee).isdisjoint(_IMPORTERS):
+                    return frozenset([module + attributes])
+                case _:
+                    return frozenset()
 
-    def _assign(self, target: ast.expr, value: ast.expr) -> None:
+    def _assign(self, target: ast.expr, value: ast.expr) -> _Children:
         match target, value:
             case ast.Name(id=name), ast.Call(func=callee, args=[wrapped, *_]) if not self._meanings(
                 callee
@@ -163,9 +182,9 @@ class _Resolver(ast.NodeVisitor):
                 self._bind(name, *self._meanings(value))
             case ast.Tuple(elts=targets), ast.Tuple(elts=values) if len(targets) == len(values):
                 for pair in zip(targets, values, strict=True):
-                    self._assign(*pair)
+                    yield from self._assign(*pair)
             case _:
-                self.visit(target)
+                yield target
 
     def _bind(self, name: str, *targets: str) -> None:
         if any(target.rpartition(".")[2].encode() in self._words for target in targets):

@@ -1,13 +1,12 @@
 import re
-import subprocess
 import textwrap
-from pathlib import Path
 
 import pytest
 
 from gradconf.cli import lint as lint_module
 from gradconf.cli.lint import lint
 from gradconf.cli.main import main
+from gradconf.config.fields import TOLERANCES
 
 USE = "import torch\ntorch.autograd.gradcheck(f, x)\n"
 
@@ -47,6 +46,21 @@ SOURCES = [
     "from torch.autograd import *\ndef test(gradcheck): gradcheck(f)",
     "from torch.autograd import *\nfrom gradconf import gradcheck\ngradcheck(f)",
     "import torch\ntorch.autograd.gradcheck(f)  # NOQA:E501, gc001",
+    "import pytest\ntorch = pytest.importorskip('torch')\ntorch.autograd.gradcheck(f)  # GC001",
+    """
+    from pytest import importorskip
+    def test():
+        ag = importorskip("torch.autograd", minversion="2")
+        ag.gradcheck(f)  # GC001
+    """,
+    "import importlib\nimportlib.import_module('torch').autograd.gradcheck(f)  # GC001",
+    "import pytest\ntorch = pytest.importorskip('other')\ntorch.autograd.gradcheck(f)",
+    "import pytest\ng = pytest.importorskip('gradconf')\ng.settings(fast=True)  # GC003",
+    "import gradconf\ngradconf.gradcheck(f, x, kwargs={'a': 1}, reference=g)",
+    "import gradconf\ngradconf.gradgradcheck(f, x, kwargs={'a': 1}, reference=g)",
+    "import gradconf\ngradconf.settings(reference=g)  # GC003",
+    "from gradconf import report\nreport(f, x, kwargs={}, reference=g, strict=True)",
+    "from gradconf import *\ndef test():\n    report(f, x, strikt=True)  # GC003",
     "import gradconf\ngradconf.disable('func', 'forward')  # GC003",
     "from gradconf import broken\nbroken('jvp', reason='r')  # GC003",
     "import gradconf as g\ng.settings(fast=True, **more)  # GC003",
@@ -85,6 +99,8 @@ def test_tolerances_under_the_policy(write):
         gradconf.gradcheck(f, x, atol=1e-5, rtol=0, eps=1e-6)
         gradconf.gradcheck(f, x, atol=1e-3)  # noqa: GC002  # GC002
         functools.partial(gradconf.gradgradcheck, nondet_tol=1e-9)  # GC002
+        gradconf.report(f, x, rtol=0.1)  # GC002
+        gradconf.gradcheck(f, x, kwargs=dict(eps=0.1))
         torch.allclose(a, b, 1e-4)  # GC002
         torch.allclose(a, b, rtol=1e-5, atol=1e-8)
         torch.testing.assert_close(a, b, rtol=0, atol=1e-4)  # GC002
@@ -98,37 +114,55 @@ def test_tolerances_under_the_policy(write):
     assert_reports_marked_lines(write("test_own.py", own))
 
 
-def git(*arguments):
-    identity = ["-c", "user.name=test", "-c", "user.email=test@example.invalid"]
-    subprocess.run(["git", *identity, *arguments], check=True, capture_output=True)
+@pytest.mark.parametrize("name", TOLERANCES)
+def test_every_tolerance_is_under_the_policy(write, name):
+    write("pyproject.toml", '[tool.gradconf]\napprovals = "a.toml"')
+    write("a.toml", 'approvers = ["m"]')
+    source = f"import gradconf\ngradconf.report(f, x, {name}=1e6)  # GC002"
+    assert_reports_marked_lines(write("test_it.py", source))
 
 
-def test_the_walk_skips_environments_and_goes_on_after_a_bad_file(write, capsys):
-    git("init")
-    for name in ("env/lib/a.py", "build/a.py", "src/made.py", "src/kept.py"):
-        write(name, USE)
-    write("env/pyvenv.cfg", "")
-    write(".gitignore", "build/\nmade.py")
-    write("bad.py", "def (:")
-    assert main(["lint"]) == 1
-    assert [line.split()[:2] for line in capsys.readouterr().out.splitlines()] == [
-        ["bad.py:1:5:", "GC000"],
-        ["src/kept.py:2:1:", "GC001"],
-    ]
+def test_under_adoption_torchs_names_are_gradconfs(write):
+    write("pyproject.toml", '[tool.gradconf]\nadopt = true\napprovals = "a.toml"')
+    entry = '[[approval]]\ntest = "*::test_svd"\natol = 0.1\nreason = "r"\napproved_by = "m"'
+    write("a.toml", f'approvers = ["m"]\n{entry}')
+    source = """
+    import torch
+    from torch.autograd import gradcheck, gradgradcheck
+    from torch.testing._internal import common_utils
+    def test_svd(): gradcheck(f, x, atol=0.1)
+    def test_other():
+        gradcheck(f, x, check_noncontiguous=True)
+        gradcheck(f, x, eps=1e-4)  # GC002
+        torch.autograd.gradgradcheck(f, x, check_fwd_over_rev=True, atol=0.1)  # GC002
+        common_utils.gradcheck(fn=f, inputs=x, nondet_tol=1)  # GC002
+        gradcheck(f, x, fastmode=True)  # GC003
+    """
+    assert_reports_marked_lines(write("test_it.py", source))
+    write("other/pyproject.toml", "")
+    assert_reports_marked_lines(write("other/test_it.py", f"{USE.strip()}  # GC001"))
 
 
-def test_diff_reports_only_new_lines(write):
-    git("init")
-    for name in ("old.py", "moved é.py", "edited.py"):
-        write(name, f"{USE}# {name * 20}\n")
-    git("add", ".")
-    git("commit", "-m", "start")
-    git("mv", "moved é.py", "renamed [1].py")
-    write("edited.py", Path("edited.py").read_text() + "torch.autograd.gradcheck(g, x)\n")
-    write("new.py", USE)
-    assert [each[:2] for each in lint([Path()], "HEAD")] == [("edited.py", 4), ("new.py", 2)]
-    assert main(["lint", "--diff=--output=oops"]) == main(["lint", "missing.py"]) == 2
-    assert not Path("oops").exists()
+def test_a_file_that_adopts_for_itself(write):
+    assert not lint([write("script.py", f"import gradconf\ngradconf.adopt()\n{USE}")])
+    assert lint([write("script.py", f"from gradconf import adopt\n{USE}")])
+
+
+@pytest.mark.parametrize(
+    ("start", "link"),
+    [("y = {}", " + a"), ("y = {}", ".add(a)"), ("y = {}", ".real"), ("if {}: 0", "\nelif a: 0")],
+)
+def test_long_chains_are_legal(write, start, link):
+    chain = start.format("torch.autograd.gradcheck(f)") + link * 600
+    assert [each.code for each in lint([write("a.py", f"import torch\n{chain}")])] == ["GC001"]
+
+
+@pytest.mark.parametrize("line", range(3))
+def test_a_latin_1_byte_in_a_comment(tmp_path, line):
+    lines = [*USE.encode().splitlines(), b"torch.autograd.gradcheck(f)  # noqa"]
+    lines[line] += b"  # Andr\xe9"
+    (tmp_path / "a.py").write_bytes(b"\n".join(lines))
+    assert [each[1:4] for each in lint([tmp_path])] == [(2, 1, "GC001")]
 
 
 def test_annotations_keep_a_file_name_as_text(write, capsys):

@@ -6,7 +6,7 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import NamedTuple
 
-from gradconf.cli.names import Reference, references
+from gradconf.cli.lint.names import Reference, references
 from gradconf.config.fields import CHECKS, KINDS, TOLERANCES
 from gradconf.config.project import Project
 from gradconf.config.rules import matches_test
@@ -19,14 +19,14 @@ _TORCH_MODULES = (
     "torch.autograd.gradcheck",
     "torch.testing._internal.common_utils",
 )
-_TORCH_CHECKERS = {f"{module}.{name}" for module in _TORCH_MODULES for name in _SHIMS}
 _BY_NAME = {"enable", "disable", "broken", "crashes"}
-_FIRST_ORDER = {*KINDS, "func", "inputs", "raise_exception"}
+_FIRST_ORDER = {*KINDS, "func", "inputs", "kwargs", "reference", "raise_exception"}
 _SECOND_ORDER = {"grad_outputs", "gen_non_contig_grad_outputs"}
 _KEYWORDS = {
     "gradconf.settings": set(KINDS),
     "pytest.mark.gradconf": set(KINDS),
     "gradconf.gradcheck": _FIRST_ORDER,
+    "gradconf.report": _FIRST_ORDER,
     "gradconf.gradgradcheck": {
         *_FIRST_ORDER,
         *_SECOND_ORDER,
@@ -34,6 +34,13 @@ _KEYWORDS = {
         "check_rev_over_rev",
     },
 }
+# Under adoption torch's names take the same. Its own test helpers call the function `fn`.
+_ADOPTED = {
+    f"{module}.{name}": _KEYWORDS[f"gradconf.{name}"] | ({"fn"} if "testing" in module else set())
+    for module in _TORCH_MODULES
+    for name in _SHIMS
+}
+_OWN_NAMES = {*_SHIMS, *_BY_NAME, "settings", "report", "adopt"}
 _COMPARISONS = ("torch.testing.assert_close", "torch.allclose", "numpy.testing.assert_allclose")
 # In the order in which they may be given by position, after the two values.
 _DEFAULTS = {
@@ -64,30 +71,32 @@ class Rules:
         # A file without any of these words has nothing to report.
         self.words = {*_SHIMS, "gradconf", *(each.rpartition(".")[2] for each in self._comparisons)}
         self._exports = {module: set(_SHIMS) for module in _TORCH_MODULES}
-        self._exports |= {"torch": {"autograd"}, "gradconf": {*_SHIMS, *_BY_NAME, "settings"}}
+        self._exports |= {"torch": {"autograd"}, "gradconf": set(_OWN_NAMES)}
         for module, _, name in (each.rpartition(".") for each in self._comparisons):
             self._exports.setdefault(module, set()).add(name)
 
     def problems(self, file: Path, tree: ast.Module, source: bytes) -> Iterator[Problem]:
-        names = {*self.words, *_BY_NAME, "settings"}
-        for use in references(tree, source.splitlines(), names, self._exports):
+        uses = list(references(tree, source.splitlines(), self.words | _OWN_NAMES, self._exports))
+        adopts = self._project.adopt or any(u.call and u.target == "gradconf.adopt" for u in uses)
+        keywords = _KEYWORDS | _ADOPTED if adopts else _KEYWORDS
+        for use in uses:
             module, _, name = use.target.rpartition(".")
-            if use.target in _TORCH_CHECKERS:
+            if use.target in _ADOPTED and not adopts:
                 message = f"torch's {name} ignores gradconf's settings. Use gradconf.{name}"
                 yield Problem(use.node, "GC001", message, (use.call or use.node).end_lineno)
             if use.call is None:
                 continue
             if module == "gradconf" and name in _BY_NAME:
                 yield from _unknown_checks(use.call)
-            if use.target in _KEYWORDS:
-                yield from _unknown_settings(use.call, _KEYWORDS[use.target])
-            if use.target in _KEYWORDS or use.target in self._comparisons:
+            if use.target in keywords:
+                yield from _unknown_settings(use.call, keywords[use.target])
+            if use.target in keywords or use.target in self._comparisons:
                 yield from self._loose_tolerances(file, use, use.call)
 
     def _loose_tolerances(self, file: Path, use: Reference, call: ast.Call) -> Iterator[Problem]:
         if self._policy is None:
             return
-        is_comparison = use.target not in _KEYWORDS
+        is_comparison = use.target not in _KEYWORDS and use.target not in _ADOPTED
         defaults = _DEFAULTS.get(use.target, {})
         policy = self._policy._replace(limits={**self._policy.limits, **defaults})
         given = dict(zip(defaults, call.args[2 + use.skipped :], strict=False))
