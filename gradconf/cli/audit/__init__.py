@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from gradconf.cli.audit.ids import Ids
-from gradconf.cli.audit.junit import BITS, Case, Job
+from gradconf.cli.audit.junit import BITS, UNCOLLECTED, Case, Job, merged
 from gradconf.cli.audit.listing import Listing, read_listing
 from gradconf.cli.unused import unused_entries
 from gradconf.config.project import Project, find_project
@@ -59,7 +59,7 @@ class _Jobs:
         tests = [test.partition("::") for test in listing.tests]
         paths = self._ids.of_listed({*listing.uncollected, *(file for file, _, _ in tests)})
         for file in listing.uncollected:
-            self.cases.setdefault(paths[file], Case()).error = True
+            self.cases[paths[file]] = UNCOLLECTED
         return [f"{paths[file]}::{name}" for file, _, name in tests]
 
     def add(self, file: Path) -> None:
@@ -68,11 +68,14 @@ class _Jobs:
             self.empty.append(str(file))
         wholes = {holder for holder, cases in job.cases.items() if "" in cases}
         for dotted, holder in self._ids.of_holders(job.cases, wholes).items():
+            if dotted in wholes:
+                self._wholes.add(holder)
+            if any(job.cases[dotted]):
+                self._holders.add(holder)
             for name, case in job.cases[dotted].items():
                 test = f"{holder}::{name}" if name else holder
-                (self._holders if name else self._wholes).add(holder)
                 if (earlier := self.cases.setdefault(test, case)) is not case:
-                    earlier.merge(case)
+                    self.cases[test] = merged(earlier, case)
         self.notes |= job.notes
         advice = sorted(value for name, value in job.notes if name == properties.UNGOVERNED)
         self._ungoverned += [f"{file}: {each}" for each in advice]
@@ -87,7 +90,6 @@ class _Jobs:
             test: case.reasons
             for test, case in self.cases.items()
             if case.reasons
-            and not case.ran
             # What one job skipped whole is judged test by test if another job collected it.
             and not (test in self._wholes and _holds_any(test, self._holders))
         }

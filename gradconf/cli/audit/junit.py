@@ -2,8 +2,9 @@
 
 import re
 from collections import defaultdict
-from functools import cache
+from functools import cache, lru_cache
 from pathlib import Path
+from typing import NamedTuple
 from xml.parsers import expat
 
 from gradconf.cli.audit.ids import dotted_name
@@ -18,26 +19,36 @@ _SOMETHING_RAN = 1 << len(CHECKS)
 _SUBTEST = re.compile(r"(\w+) [\[(]")
 _FIXTURE = re.compile(r"(setUp|tearDown)(?:Class|Module) \((.+)\)")
 _UNLOADED = re.compile(r"unittest\.loader\.(?:_FailedTest|ModuleSkipped)\.?(.*)")
+_EXPECTED_FAILURES = ("pytest.xfail", "XFAIL")
 _XDIST_GROUP = re.compile(r"@[^\[\]]*\Z")
 
 
-class Case:
-    """What became of a test, or of a folder, module or class as a whole."""
+class Case(NamedTuple):
+    """What became of a test, or of a folder, module or class as a whole.
 
-    __slots__ = ("deselected", "error", "ran", "reasons")
+    Most tests fare alike, so the caches below let them share one object.
+    """
 
-    def __init__(self) -> None:
-        self.ran = 0  # not zero if the test ran; holds the bits of the checks that did
-        self.deselected = 0  # the bits of the checks that were on, but left out
-        self.reasons: tuple[str, ...] = ()  # why it did not run
-        self.error = False  # whether it could not be collected
+    ran: int = 0  # not zero if the test ran; holds the bits of the checks that did
+    deselected: int = 0  # the bits of the checks that were on, but left out
+    reasons: tuple[str, ...] = ()  # why it did not run
+    error: bool = False  # whether it could not be collected
 
-    def merge(self, other: "Case") -> None:
-        self.ran |= other.ran
-        self.deselected |= other.deselected
-        self.error |= other.error
-        if other.reasons and other.reasons != self.reasons:
-            self.reasons = tuple(dict.fromkeys(self.reasons + other.reasons))
+
+UNCOLLECTED = Case(error=True)
+_NOTHING = Case()
+_RAN = Case(ran=_SOMETHING_RAN)
+
+
+@lru_cache
+def merged(a: Case, b: Case) -> Case:
+    reasons = () if a.ran or b.ran else tuple(dict.fromkeys(a.reasons + b.reasons))
+    return Case(a.ran | b.ran, a.deselected | b.deselected, reasons, a.error or b.error)
+
+
+@lru_cache
+def _stopped(case: Case, reason: str) -> Case:
+    return merged(case, Case(reasons=(reason,)))
 
 
 class Job:
@@ -49,7 +60,7 @@ class Job:
         self.ran_a_check = False
         self._path = path
         self._attributes: dict[str, str] | None = None  # of the open test case
-        self._case = Case()
+        self._case = _NOTHING
         self._is_whole = False
         self._parser = expat.ParserCreate()
         self._parser.StartElementHandler = self._root
@@ -75,67 +86,69 @@ class Job:
             self._close_case()
             self._attributes = attributes if tag == "testcase" else None
         elif tag == "skipped":
-            message = attributes.get("message", "")
-            is_expected_failure = attributes.get("type") in ("pytest.xfail", "XFAIL")
-            if not is_expected_failure or message.startswith("[NOTRUN]"):
-                self._case.reasons += (message or "no reason given",)
+            message = attributes.get("message") or "no reason given"
+            if attributes.get("type") not in _EXPECTED_FAILURES or message.startswith("[NOTRUN]"):
+                self._case = _stopped(self._case, message)
             self._is_whole = message == "collection skipped"
         elif tag == "property":
             name = attributes.get("name", "")
-            ran, deselected = _bits(name)
-            self._case.ran |= ran
-            self._case.deselected |= deselected
-            self.ran_a_check |= ran > _SOMETHING_RAN
-            if name in (properties.RULE, properties.APPROVAL, properties.UNGOVERNED):
+            if (told := _told_by(name)) is not _NOTHING:
+                self._case = merged(self._case, told)
+                self.ran_a_check |= told.ran > _SOMETHING_RAN
+            elif name in (properties.RULE, properties.APPROVAL, properties.UNGOVERNED):
                 self.notes.add((name, attributes.get("value", "")))
         elif tag == "failure":  # beside a skip, it is a subtest's
-            self._case.ran |= _SOMETHING_RAN
+            self._case = merged(self._case, _RAN)
         elif tag == "error":
-            self._error(attributes.get("message", ""))
-
-    def _error(self, message: str) -> None:
-        if message in ("collection failure", "internal error"):
-            self._is_whole = self._case.error = True
-        elif message.startswith("failed on setup"):
-            self._case.reasons += (message.partition("\n")[0],)
+            message = attributes.get("message", "")
+            if message in ("collection failure", "internal error"):
+                self._case, self._is_whole = UNCOLLECTED, True
+            elif message.startswith("failed on setup"):
+                self._case = _stopped(self._case, message.partition("\n")[0])
 
     def _close_case(self) -> None:
-        case, is_whole = self._case, self._is_whole
-        self._case, self._is_whole = Case(), False
+        case, self._case = self._case, _NOTHING
         if (attributes := self._attributes) is None:
             return
         holder, name = attributes.get("classname", ""), attributes.get("name", "")
-        if "timestamp" in attributes and "file" in attributes and holder.isidentifier():
-            # unittest-xml-reporting names no module for a file that was run as a script.
-            holder = dotted_name(attributes["file"].replace("\\", "/")) + f".{holder}"
-        if not holder and (fixture := _FIXTURE.fullmatch(name)):
-            if fixture[1] == "tearDown":
-                return
-            holder, name = fixture[2], ""
-            case.reasons = case.reasons or ("failed on setup",)
-        elif holder.startswith("unittest.") and (module := _UNLOADED.match(holder)):
-            holder, name, case.error = f"{module[1]}.{name}".lstrip("."), "", not case.reasons
-        elif is_whole:
-            holder, name = f"{holder}.{name}".lstrip("."), ""
-        elif " " in name and (subtest := _SUBTEST.match(name)):
-            name, case.reasons = subtest[1], ()
-        elif "@" in name:
+        if self._is_whole:
+            holder, name, self._is_whole = f"{holder}.{name}".lstrip("."), "", False
+        elif " " in name or "." not in holder or "unittest" in holder:
+            holder, name, case = _from_unittest(attributes, case)
+        if "@" in name:
             name = _XDIST_GROUP.sub("", name)
-        if not (case.reasons or case.error):
-            case.ran |= _SOMETHING_RAN
-        if (earlier := self.cases[holder].setdefault(name, case)) is not case:
-            earlier.merge(case)
+        if case is _NOTHING:
+            case = _RAN
+        elif not (case.reasons or case.error):
+            case = merged(case, _RAN)
+        cases = self.cases[holder]
+        cases[name] = merged(cases[name], case) if name in cases else case
+
+
+def _from_unittest(attributes: dict[str, str], case: Case) -> tuple[str, str, Case]:
+    """The holder, name and outcome that an entry stands for, if it is one of unittest's own."""
+    holder, name = attributes.get("classname", ""), attributes.get("name", "")
+    if not holder and (fixture := _FIXTURE.fullmatch(name)):
+        is_setup_error = fixture[1] == "setUp" and not case.reasons
+        return fixture[2], "", _stopped(case, "failed on setup") if is_setup_error else case
+    if module := _UNLOADED.match(holder):
+        return f"{module[1]}.{name}".lstrip("."), "", case if case.reasons else UNCOLLECTED
+    # A file that ran as a script has no module's name. Pytest gives a test no timestamp.
+    if holder.isidentifier() and "timestamp" in attributes and "file" in attributes:
+        holder = dotted_name(attributes["file"].replace("\\", "/")) + f".{holder}"
+    subtest = _SUBTEST.match(name)
+    return (holder, subtest[1], _RAN) if subtest else (holder, name, case)
 
 
 @cache
-def _bits(name: str) -> tuple[int, int]:
-    """What a property says ran, and what it says was left out.
+def _told_by(name: str) -> Case:
+    """What a property says ran, or was left out.
 
     Pytest files a skipped subtest as a skip of its test, so only properties show that the test ran.
     """
-    if not name.startswith(properties.PREFIX):
-        return 0, 0
     check, _, outcome = name.removeprefix(properties.PREFIX).partition(".")
-    bit = BITS.get(check, 0)
-    ran = bit | _SOMETHING_RAN if outcome in properties.RAN else 0
-    return ran, bit * (outcome == properties.DESELECTED)
+    if not name.startswith(properties.PREFIX):
+        return _NOTHING
+    if outcome in properties.RAN:
+        return Case(ran=BITS.get(check, 0) | _SOMETHING_RAN)
+    return Case(deselected=BITS.get(check, 0)) if outcome == properties.DESELECTED else _NOTHING
