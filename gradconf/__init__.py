@@ -4,10 +4,8 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from gradconf.adoption import adopt as adopt
     from gradconf.config.fields import Settings as Settings
-    from gradconf.config.scope import disable as disable
-    from gradconf.config.scope import enable as enable
-    from gradconf.config.scope import settings as settings
     from gradconf.config.stack import current as current
     from gradconf.errors import ConfigError as ConfigError
     from gradconf.errors import PolicyError as PolicyError
@@ -17,6 +15,9 @@ if TYPE_CHECKING:
     from gradconf.policy.expectations import broken as broken
     from gradconf.policy.expectations import crashes as crashes
     from gradconf.policy.tiers import slow as slow
+    from gradconf.scopes.scope import disable as disable
+    from gradconf.scopes.scope import enable as enable
+    from gradconf.scopes.scope import settings as settings
     from gradconf.shims import gradcheck as gradcheck
     from gradconf.shims import gradgradcheck as gradgradcheck
     from gradconf.testing.mixin import GradTestCase as GradTestCase
@@ -32,15 +33,16 @@ else:
         "GradcheckError": "failure",
         "PolicyError": "errors",
         "Settings": "config.fields",
+        "adopt": "adoption",
         "broken": "policy.expectations",
         "check_samples": "testing.samples",
         "crashes": "policy.expectations",
         "current": "config.stack",
-        "disable": "config.scope",
-        "enable": "config.scope",
+        "disable": "scopes.scope",
+        "enable": "scopes.scope",
         "gradcheck": "shims",
         "gradgradcheck": "shims",
-        "settings": "config.scope",
+        "settings": "scopes.scope",
         "slow": "policy.tiers",
         "when": "policy.conditions",
     }

@@ -1,5 +1,6 @@
 import os
 import textwrap
+from pathlib import Path
 
 import pytest
 
@@ -34,3 +35,24 @@ def write(pytester):
         return path
 
     return write
+
+
+SUITE_HEADER = """
+    import pytest, unittest, gradconf
+    from gradconf import current, gradcheck, settings, when
+    from tests.functions import leaf, sine, sine_without_jvp, wrong_jvp
+"""
+
+
+@pytest.fixture
+def suite(pytester, write, monkeypatch):
+    """Run pytest on one test file, with a project table."""
+    monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parents[1]), prepend=os.pathsep)
+
+    def run(code, *options, table=None, apart=False):
+        if table is not None:
+            write("pyproject.toml", f"[tool.gradconf]\n{table}")
+        write("test_it.py", SUITE_HEADER + code)
+        return (pytester.runpytest_subprocess if apart else pytester.runpytest)(*options)
+
+    return run

@@ -2,6 +2,7 @@
 
 import os
 from contextlib import suppress
+from functools import lru_cache
 from typing import NamedTuple
 
 from gradconf.config.fields import KINDS, Layer, check_names, make_layer
@@ -20,19 +21,10 @@ class Environment(NamedTuple):
     tier: str
 
 
-_last_read: tuple[object, Environment] = (None, Environment((), None, "fast"))
-
-
 def environment() -> Environment:
     """Read the variables as they are now."""
-    global _last_read
-    # Decoding os.environ costs twenty scopes; comparing its raw table costs almost nothing.
-    raw = getattr(os.environ, "_data", os.environ)
-    seen, parsed = _last_read
-    if raw != seen:
-        seen, parsed = dict(raw), _parse()
-        _last_read = (seen, parsed)
-    return parsed
+    names = [name for name in os.environ if name.upper().startswith(PREFIX)]
+    return _parse(*[(name.upper(), os.environ.get(name, "").strip()) for name in names])
 
 
 def parse_only(text: str, source: str) -> tuple[str, ...] | None:
@@ -48,12 +40,9 @@ def parse_tier(text: str, source: str) -> str:
     return tier
 
 
-def _parse() -> Environment:
-    given = {
-        name.upper(): text
-        for name in list(os.environ)
-        if name.upper().startswith(PREFIX) and (text := os.environ[name].strip())
-    }
+@lru_cache(maxsize=1)
+def _parse(*variables: tuple[str, str]) -> Environment:
+    given = {name: text for name, text in variables if text}
     only = parse_only(given.pop(ONLY, ""), ONLY)
     tier = parse_tier(given.pop(TIER, ""), TIER)
     # In a fixed order with prerequisites last, so that the order of exports never matters.

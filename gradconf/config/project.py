@@ -1,12 +1,14 @@
 """The `[tool.gradconf]` table of the nearest `pyproject.toml`."""
 
 import os
+import re
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from gradconf.config.fields import KINDS, Layer, make_layer
 from gradconf.config.rules import Rule, make_rule
 from gradconf.config.tables import Table, read_toml
+from gradconf.errors import ConfigError
 
 _KEYS = (*KINDS, "adopt", "approvals", "audit_allow", "lint_comparisons", "broken", "crashes")
 _RULE_KEYS = {
@@ -24,6 +26,12 @@ class Project(NamedTuple):
     audit_allow: tuple[str, ...] = ()
     lint_comparisons: tuple[str, ...] | None = None
 
+    @property
+    def governs(self) -> bool:
+        """Whether the table has anything to say about a check."""
+        sets_values = any(layer.values for layer in self.layers)
+        return bool(sets_values or self.adopt or self.approvals or self.rules)
+
     def test_id(self, file: Path, name: str) -> str:
         """The id that patterns match: the same under every runner, from every directory."""
         return f"{Path(os.path.relpath(file, self.root)).as_posix()}::{name}"
@@ -37,7 +45,9 @@ def find_project(directory: Path, default_root: Path | None = None) -> Project:
 
 
 def _load(path: Path) -> Project:
-    tools = read_toml(path).get("tool")
+    document = read_toml(path)
+    _refuse_misspelt_table(document, path)
+    tools = document.get("tool")
     if not isinstance(tools, dict) or "gradconf" not in tools:
         return Project(path.parent)
     table = Table(tools["gradconf"], f"[tool.gradconf] in {path}", _KEYS)
@@ -55,6 +65,19 @@ def _load(path: Path) -> Project:
         audit_allow=table.texts("audit_allow"),
         lint_comparisons=table.texts("lint_comparisons") if "lint_comparisons" in given else None,
     )
+
+
+def _refuse_misspelt_table(document: dict[str, Any], path: Path) -> None:
+    """Read as another tool's table, it would turn every check off in silence."""
+    nested = [
+        (outer, inner)
+        for outer, table in document.items()
+        if outer.lower() in ("tool", "tools") and isinstance(table, dict)
+        for inner in table
+    ]
+    for keys in (*nested, *zip(document)):
+        if re.sub("[-_ ]", "", keys[-1].lower()) == "gradconf" and keys != ("tool", "gradconf"):
+            raise ConfigError(f"{path}: [{'.'.join(keys)}] is not read. Write [tool.gradconf]")
 
 
 def _rule(kind: str, entry: Table) -> Rule:

@@ -46,6 +46,13 @@ class Rule(NamedTuple):
         matching = f" matching {self.match!r}" if self.match else ""
         return " ".join(f"{', '.join(self.checks)}{where}{matching}: {self.reason}".split())
 
+    @property
+    def brief(self) -> str:
+        """The label for people, who need not see every pattern."""
+        if len(self.tests) <= 2:
+            return self.label
+        return self._replace(tests=(f"{self.tests[0]} and {len(self.tests) - 1} more",)).label
+
     def applies_to(self, test_id: str) -> bool:
         return not self.tests or any(matches_test(pattern, test_id) for pattern in self.tests)
 

@@ -31,12 +31,13 @@ class RunningTest:
     """The test that a runner is executing, from before its set-up until after its clean-up."""
 
     project = Project(Path())
-    _file, _name = Path(), ""
+    file, _name = Path(), ""
     case: object = None  # the TestCase instance, once its guard has claimed this test
     case_class: type | None = None
     decorators: Sequence[object] = ()  # the scopes on the test function
     parameters: Mapping[str, Any] = {}
     instruct: Callable[[Any], None] | None = None  # hands pytest the marks of a `when`
+    fixture_blocks: Callable[[], list[Frame]] = list  # asked anew, as a test may request more
     tier: str | None = None
     surveying = False
     ledger: Frame | None = None  # kept by the policy
@@ -45,15 +46,15 @@ class RunningTest:
         self.frames: list[Frame] = []  # class decorators, markers, then function decorators
         self.thread = get_ident()
         self._outer = blocks.get()
-        self.inherited = share(self._outer)  # blocks from fixtures and from before the test
+        self.inherited = share(self._outer)  # blocks from before the test
 
     def locate(self, project: Project, file: Path, name: str) -> None:
-        self.project, self._file, self._name = project, file, name
+        self.project, self.file, self._name = project, file, name
         self.tier = environment().tier  # held, since a fixture may clear the variables
 
     @cached_property
     def test_id(self) -> str:
-        return self.project.test_id(self._file, self._name)
+        return self.project.test_id(self.file, self._name)
 
     def begin(self) -> None:
         blocks.set(())
@@ -96,7 +97,8 @@ def running_test() -> RunningTest | None:
 def frames_of(test: RunningTest | None) -> list[Frame]:
     """The open frames, lowest first."""
     own = blocks.get()
-    found = own if test is None else dict.fromkeys((*test.frames, *test.inherited, *own))
+    outer = (*test.frames, *test.inherited, *test.fixture_blocks()) if test else ()
+    found = dict.fromkeys((*outer, *own)) if outer else own
     return [frame for frame in found if not frame.closed]
 
 

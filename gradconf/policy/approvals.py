@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from gradconf.config.fields import DEFAULTS, TOLERANCES, Settings, make_layer
-from gradconf.config.rules import matches_test
+from gradconf.config.rules import literal_pattern, matches_test
 from gradconf.config.tables import Table, read_toml, toml_string
 from gradconf.errors import ConfigError, PolicyError
 
@@ -62,7 +62,7 @@ class Policy(NamedTuple):
             for name, value in missing.items()
         ]
         lines += [f"Remove it, or complete this entry in {self.path}:", "", "[[approval]]"]
-        lines.append(f"test = {toml_string(test_id)}")
+        lines.append(f"test = {toml_string(literal_pattern(test_id))}")
         lines += [f"{name} = {value!r}" for name, value in missing.items()]
         return "\n".join([*lines, 'reason = ""', 'approved_by = ""'])
 

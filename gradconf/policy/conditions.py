@@ -7,12 +7,12 @@ from typing import Any, cast
 from unittest import SkipTest
 
 from gradconf.config import stack
-from gradconf.config.classes import class_scopes
-from gradconf.config.scope import Scope, Target, caller
+from gradconf.config.scope import caller
 from gradconf.config.stack import Frame, RunningTest
-from gradconf.config.wrapping import copy_function, scoped, scopes_on, wrap
 from gradconf.errors import ConfigError
 from gradconf.policy.tiers import enforce_tier, slow
+from gradconf.scopes.scope import Scope, Target
+from gradconf.scopes.wrapping import class_scopes, copy_function, scoped, scopes_on, wrap
 
 Decorator = Callable[[Any], Any]
 

@@ -1,9 +1,10 @@
 """`broken` and `crashes`: failures that are known, and stay visible."""
 
 from gradconf.config.rules import Rule, make_rule
-from gradconf.config.scope import Scope, caller
+from gradconf.config.scope import caller
 from gradconf.config.stack import Frame
 from gradconf.errors import ConfigError
+from gradconf.scopes.scope import Scope
 
 
 class Expectation(Frame):

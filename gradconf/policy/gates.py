@@ -25,6 +25,7 @@ class Gates:
         )
         self._rules = [each.rule for each in self._expectations] + self._project_rules
         self._only = environment().only
+        self._within_noise: set[str] = set()
         self.crashing = self._named("crashes")
         self.marked_broken = self._named("broken")
 
@@ -67,6 +68,14 @@ class Gates:
         for rule in absorbing:
             self._note_known(check, rule)
         return error is None or bool(absorbing)
+
+    def note_verdict(self, check: str, route: str, evaluations: int, within_noise: bool) -> None:
+        """Note how one comparison of Jacobians was decided. A check may make several."""
+        if self._ledger:
+            self._ledger.evaluations[check][route] += evaluations
+            if within_noise and check not in self._within_noise:
+                self._within_noise.add(check)
+                self._ledger.within_noise[check] += 1
 
     def record_survey(self, check: str, error: Exception | None, seconds: float) -> bool:
         """Note how a check would fail under strict, unless that is known. The call goes on."""

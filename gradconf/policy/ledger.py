@@ -17,6 +17,8 @@ class Ledger(Frame):
         self._project = project
         self.outcomes: Counter[tuple[str, str]] = Counter()  # by check and outcome
         self.seconds: defaultdict[str, float] = defaultdict(float)  # by check
+        self.evaluations: defaultdict[str, Counter[str]] = defaultdict(Counter)  # by check, route
+        self.within_noise: Counter[str] = Counter()  # calls, by check
         self.notes: dict[tuple[str, str], None] = {}  # property names and values, in order
         self.idle_reason: str | None = None
 
@@ -33,6 +35,11 @@ class Ledger(Frame):
             yield f"{properties.PREFIX}{check}.{outcome}", count
         for check, seconds in self.seconds.items():
             yield f"{properties.PREFIX}{check}.{properties.SECONDS}", round(seconds, 6)
+        for check, routes in self.evaluations.items():
+            yield f"{properties.PREFIX}{check}.{properties.ROUTE}", routes.most_common(1)[0][0]
+            yield f"{properties.PREFIX}{check}.{properties.EVALUATIONS}", routes.total()
+        for check, count in self.within_noise.items():
+            yield f"{properties.PREFIX}{check}.{properties.WITHIN_NOISE}", count
         yield from self.notes
 
 

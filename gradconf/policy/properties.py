@@ -7,9 +7,17 @@ RAN = ("passed", "failed", "broken")
 DESELECTED = "deselected"  # on, but left out by GRADCONF_ONLY
 OUTCOMES = ("passed", "failed", "disabled", "broken", "crashing", DESELECTED)
 SECONDS = "seconds"
+# How the comparisons of Jacobians in a check were decided.
+ROUTE = "route"  # the one that took the most evaluations
+EVALUATIONS = "evaluations"  # of the function, in all comparisons
+WITHIN_NOISE = "within_noise"  # calls that agreed only within the noise
 
 KNOWN = "gradconf.known_failure"
 RULE = "gradconf.rule"
 APPROVAL = "gradconf.approval"
 SURVEY = "gradconf.survey"
 UNGOVERNED = "gradconf.ungoverned"  # the project table reached no check of this run
+
+
+def is_ours(name: object) -> bool:
+    return str(name).startswith(PREFIX)

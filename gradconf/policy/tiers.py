@@ -3,8 +3,8 @@
 from unittest import SkipTest
 
 from gradconf.config.environment import TIER, environment
-from gradconf.config.scope import Scope
 from gradconf.config.stack import Frame, running_test
+from gradconf.scopes.scope import Scope
 
 
 def skip_reason(is_slow: bool, tier: str) -> str | None:

@@ -5,12 +5,12 @@ from typing import Any, cast
 from unittest import TestCase
 
 from gradconf.config import stack
-from gradconf.config.classes import guard, running_case
 from gradconf.config.fields import Layer
-from gradconf.config.scope import Scope
 from gradconf.config.stack import Frame
 from gradconf.policy.conditions import is_slow
 from gradconf.policy.tiers import enforce_tier
+from gradconf.scopes.cases import guard, running_case
+from gradconf.scopes.scope import Scope
 
 
 class _StrictTest(Scope):

@@ -1,6 +1,5 @@
-"""Scopes on classes, and the guard that makes a `TestCase` run inside them."""
+"""The guard that makes a `unittest.TestCase` run as a test, inside the scopes of its class."""
 
-import inspect
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -10,51 +9,20 @@ from unittest import SkipTest, TestCase, skip
 
 from gradconf.config import stack
 from gradconf.config.project import find_project
-from gradconf.config.stack import Frame, RunningTest
-from gradconf.config.wrapping import is_fixture, scoped, scopes_on, wrap
-
-
-def class_scopes(cls: type | None) -> list[Any]:
-    """The scopes of a class and its bases, lowest first."""
-    bases = reversed(cls.__mro__) if cls else ()
-    found = [scope for base in bases for scope in vars(base).get("_gradconf_class_scopes", ())]
-    # The mixin's strictness lies under every decorator, wherever the mixin is listed.
-    return [*getattr(cls, "_gradconf_base_scopes", ()), *found]
-
-
-def decorate_class(cls: Any, scope: object) -> None:
-    first = "_gradconf_class_scopes" not in vars(cls)
-    cls._gradconf_class_scopes = (scope, *vars(cls).get("_gradconf_class_scopes", ()))
-    if issubclass(cls, TestCase):
-        guard(cls)
-    elif first:
-        _wrap_methods(cls)
-
-
-def _wrap_methods(cls: type) -> None:
-    """Cover calls that no test runner makes."""
-
-    def open_missing(instance: object, args: object, kwargs: object) -> list[Frame]:
-        active = {frame.owner for frame in stack.frames_of(stack.running_test())}
-        scopes = class_scopes(type(instance) if isinstance(instance, cls) else cls)
-        return [scope.open() for scope in scopes if scope not in active]
-
-    for name in dir(cls):
-        member = inspect.getattr_static(cls, name)
-        function = getattr(member, "__func__", member)
-        special = name.startswith("__") and name not in ("__init__", "__call__")
-        if inspect.isfunction(function) and not special and not is_fixture(function):
-            setattr(cls, name, wrap(member, scoped(member, open_missing)))
+from gradconf.config.stack import RunningTest
+from gradconf.scopes.wrapping import class_scopes, scopes_on
 
 
 def guard(cls: type) -> None:
     """Make `run` and `debug` begin and end a test, whatever `setUp` and `tearDown` do."""
     for name in ("run", "debug"):
         if not hasattr(vars(cls).get(name), "_gradconf_guard"):
-            setattr(cls, name, _guarded(name, vars(cls).get(name)))
+            setattr(cls, name, guarded(name, vars(cls).get(name)))
 
 
-def _guarded(name: str, own: Any) -> Any:
+def guarded(name: str, own: Any) -> Any:
+    """The method `name`, which calls `own`, or else what the class inherits, inside a test."""
+
     def method(case: Any, *args: Any, **kwargs: Any) -> Any:
         with running_case(case):
             if own is not None:

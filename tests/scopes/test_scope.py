@@ -34,7 +34,7 @@ def test_defaults_are_torchs_and_strict_adds_its_column():
 def test_blocks_nest_and_values_remember_their_source():
     with settings(atol=1e-7, rtol=0.0), settings(atol=1e-8, rtol=None, strict=True):
         assert (current().atol, current().rtol) == (1e-8, 0.0)
-        assert "test_scopes.py" in current().source("atol")
+        assert "test_scope.py" in current().source("atol")
         assert current().source("check_forward_ad").startswith("strict=True, from settings()")
     assert (current().atol, current().source("atol")) == (1e-5, "the default")
 
@@ -66,7 +66,7 @@ def test_inherited_values_yield_and_explicit_ones_contradict():
     ],
 )
 def test_bad_settings_name_the_place_and_the_remedy(changes, words):
-    with pytest.raises(ConfigError, match=rf"test_scopes\.py.*{words}"):
+    with pytest.raises(ConfigError, match=rf"test_scope\.py.*{words}"):
         settings(**changes)
 
 
@@ -228,7 +228,7 @@ def test_a_block_may_end_in_another_context():
 
 def test_scopes_the_plugin_and_the_commands_import_no_torch():
     code = (
-        "import sys, gradconf, gradconf.testing.plugin, gradconf.cli.main\n"
+        "import sys, gradconf, gradconf.testing.pytest.plugin, gradconf.cli.main\n"
         "with gradconf.settings(strict=True), gradconf.broken('func', reason='x'):\n"
         "    gradconf.current(), gradconf.GradTestCase, gradconf.when, gradconf.PolicyError\n"
         "assert 'torch' not in sys.modules"

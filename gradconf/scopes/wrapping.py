@@ -61,6 +61,14 @@ def scopes_on(function: object) -> tuple[Any, ...]:
     return getattr(function, "_gradconf_scopes", ())
 
 
+def class_scopes(cls: type | None) -> list[Any]:
+    """The scopes of a class and its bases, lowest first."""
+    bases = reversed(cls.__mro__) if cls else ()
+    found = [scope for base in bases for scope in vars(base).get("_gradconf_class_scopes", ())]
+    # The mixin's strictness lies under every decorator, wherever the mixin is listed.
+    return [*getattr(cls, "_gradconf_base_scopes", ()), *found]
+
+
 def is_fixture(function: object) -> bool:
     markers = ("_fixture_function_marker", "_pytestfixturefunction")  # from and before pytest 8.4
     return any(hasattr(function, marker) for marker in markers)

@@ -1,0 +1,1 @@
+"""Context managers and decorators that open frames. Imports no torch."""
