@@ -160,6 +160,21 @@ def test_a_table_that_governed_no_check(write, findings, shape):
     assert findings(idle, job("busy.xml", "gradconf.func.passed", 1)) == []
 
 
+def test_a_table_without_adopt_over_torchs_checker(pytester, write, findings):
+    source = """
+    import torch
+    from tests.functions import leaf, sine
+    def test(): torch.autograd.gradcheck(sine, leaf(2))
+    """
+    write("test_it.py", source)
+    write("pyproject.toml", "[tool.gradconf]\nstrict = true")
+    pytester.runpytest("--junitxml=a.xml")
+    [line] = findings("a.xml")
+    assert "adopt = true" in line
+    pytester.runpytest("--junitxml=b.xml", "--gradconf-adopt")
+    assert findings("a.xml", "b.xml") == []
+
+
 AWKWARD = """
     import pytest
     def test_runs(): "<Function in a docstring>::too"

@@ -7,10 +7,11 @@ from pathlib import Path
 from gradconf.cli.audit.ids import Ids
 from gradconf.cli.audit.junit import BITS, UNCOLLECTED, Case, Job, merged
 from gradconf.cli.audit.listing import Listing, read_listing
-from gradconf.cli.unused import unused_entries
+from gradconf.cli.lint import approvals_for_comparisons
 from gradconf.config.project import Project, find_project
 from gradconf.config.rules import literal_pattern, matches_test
 from gradconf.policy import properties
+from gradconf.policy.unused import stale_rules, unused_approvals
 
 _EXAMPLES = 3
 
@@ -31,13 +32,23 @@ def audit(files: Sequence[Path], expect: Path | None) -> tuple[list[str], bool]:
         "jobs in which the project table governed no check": jobs.ungoverned(),
         "tests that ran in no job": sorted(jobs.never_ran(listed)),
         "enabled checks that ran in no job": list(jobs.never_checked()),
-        **unused_entries(project, jobs.notes),
+        "stale broken rules, which absorbed nothing": [
+            rule.label for rule in stale_rules(project, jobs.notes)
+        ],
+        "unused approvals": _unused_approvals(project, jobs.notes),
     }
     lines = []
     for heading, findings in sections.items():
         if findings:
             lines += [f"{heading} ({len(findings)}):", *(f"  {each}" for each in findings)]
     return lines or [f"clean: {ran} tests ran in {len(files)} job(s)"], not lines
+
+
+def _unused_approvals(project: Project, notes: set[tuple[str, str]]) -> list[str]:
+    unused = [each.label for each in unused_approvals(project, notes)]
+    # A forward comparison uses its approval in the source, where no run can note it.
+    in_source = approvals_for_comparisons(project) if unused else set()
+    return [label for label in unused if label not in in_source]
 
 
 class _Jobs:
