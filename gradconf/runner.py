@@ -1,10 +1,8 @@
 """Running the checks of one call: resolve once, gate, run, explain."""
 
-import os
 import warnings
 from collections.abc import Callable, Collection
 from contextlib import ExitStack
-from threading import RLock
 from time import perf_counter
 
 import torch
@@ -15,22 +13,22 @@ from gradconf.config import stack
 from gradconf.config.fields import CHECKS, NEEDS, Layer, Settings, resolve
 from gradconf.errors import ConfigError, PolicyError
 from gradconf.failure import CheckFailed
+from gradconf.function.interruptions import is_interruption
 from gradconf.policy.gates import Gates
+from gradconf.turns import own_turn
 
 _SURVEY = Layer({"strict": True}, "--gradconf-survey")
-_lock = RLock()  # forward AD's dual level and the random state are global
-
-
-def _renew_lock() -> None:
-    global _lock
-    _lock = RLock()
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_renew_lock)
 
 
 def verdict(
+    request: Request, arguments: Layer, inapplicable: Collection[str], raise_exception: bool
+) -> bool:
+    __tracebackhide__ = True
+    with own_turn():
+        return _verdict(request, arguments, inapplicable, raise_exception)
+
+
+def _verdict(
     request: Request, arguments: Layer, inapplicable: Collection[str], raise_exception: bool
 ) -> bool:
     __tracebackhide__ = True
@@ -39,14 +37,15 @@ def verdict(
     layers = (*stack.layers_of(test, frames), arguments)
     settings = _with_a_mode(resolve(layers))
     gates = Gates(test, frames)
-    if not isinstance(request.func, torch.nn.Module):
-        inapplicable = (*inapplicable, "parameters")
-    checks = gates.admit(settings, inapplicable)
-    if not checks:
-        gates.nothing_to_check(can_wait=raise_exception)
-        return True
+    # Only a call shows whether a plain function has parameters, so none are reported unchecked.
+    may_have = isinstance(request.func, torch.nn.Module) or (
+        settings.check_parameters and gates.allows("parameters")
+    )
+    checks = gates.admit(settings, inapplicable if may_have else (*inapplicable, "parameters"))
     try:
-        _run(request, settings, checks, gates, gates.record)
+        if not (checks and _run(request, settings, checks, gates, gates.record)):
+            gates.nothing_to_check(can_wait=raise_exception)
+            return True
     except CheckFailed as error:
         if raise_exception or error.cause in ("unsupported", "too_large"):
             raise error.with_traceback(None) from error.__cause__  # point at the user's line
@@ -78,17 +77,20 @@ def _run(
     checks: list[str],
     gates: Gates,
     goes_on: Callable[[str, Exception | None, float], bool],
-) -> None:
+) -> bool:
+    """Returns whether any of the checks applied."""
     __tracebackhide__ = True
     doubtful = gates.crashing.keys() | (gates.marked_broken.keys() - checks)
     usable = {check for check in settings.checks if not {check, NEEDS.get(check)} & doubtful}
     missing: set[str] = set()
-    with _lock, warnings.catch_warnings(), ExitStack() as cleanup:
+    with warnings.catch_warnings(), ExitStack() as cleanup:
         if torch.is_inference_mode_enabled() or not torch.is_grad_enabled():
             cleanup.enter_context(torch.inference_mode(False))
             cleanup.enter_context(torch.enable_grad())
         started = perf_counter()
         call = Call(request, settings, usable, cleanup)
+        if not call.binding.parameter_slots and not isinstance(request.func, torch.nn.Module):
+            checks = [check for check in checks if check != "parameters"]
         for check in checks:
             if NEEDS.get(check) in missing:
                 continue
@@ -101,6 +103,7 @@ def _run(
                 if getattr(error, "cause", "unsupported") == "unsupported":
                     missing.add(check)
             started = perf_counter()
+    return bool(checks)
 
 
 def _attempt(check: str, call: Call) -> Exception | None:
@@ -119,5 +122,7 @@ def _attempt(check: str, call: Call) -> Exception | None:
             )
         return error
     except Exception as error:
+        if is_interruption(error):  # which no `broken` may absorb
+            raise
         return error
     return None

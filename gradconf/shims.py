@@ -1,13 +1,14 @@
 """`gradcheck` and `gradgradcheck`: torch's signatures, with defaults from the scope."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
 from inspect import Parameter, signature
+from math import prod
 from typing import Any
 
 from gradconf.call import Request
 from gradconf.checks import FIRST_ORDER_ONLY
-from gradconf.config.fields import KINDS, contradiction, make_layer
+from gradconf.config.fields import FLAG, KINDS, contradiction, make_layer
 from gradconf.config.scope import caller
 from gradconf.function.gradient_binding import GradientBinding
 from gradconf.runner import verdict
@@ -17,6 +18,7 @@ def gradcheck(
     func: Callable[..., Any],
     inputs: Any,
     *,
+    kwargs: Mapping[str, Any] | None = None,
     eps: float | None = None,
     atol: float | None = None,
     rtol: float | None = None,
@@ -32,7 +34,7 @@ def gradcheck(
     masked: bool | None = None,
     **settings: bool | int | str | None,
 ) -> bool:
-    """Check the derivatives of `func(*inputs)` against finite differences.
+    """Check the derivatives of `func(*inputs, **kwargs)` against finite differences.
 
     An option left at `None` comes from the scope. Every other setting is a keyword too, such as
     `check_noncontiguous=True`. Raises `CheckFailed`, or returns `False` if asked not to raise.
@@ -40,7 +42,9 @@ def gradcheck(
     options = _given(locals())
     __tracebackhide__ = True
     arguments = make_layer(options, caller("gradcheck"))
-    return verdict(Request(func, inputs), arguments, (), _raises(raise_exception))
+    return verdict(
+        Request(func, inputs, _keywords(kwargs)), arguments, (), _raises(raise_exception)
+    )
 
 
 def gradgradcheck(
@@ -48,6 +52,7 @@ def gradgradcheck(
     inputs: Any,
     grad_outputs: Any = None,
     *,
+    kwargs: Mapping[str, Any] | None = None,
     eps: float | None = None,
     atol: float | None = None,
     rtol: float | None = None,
@@ -70,15 +75,22 @@ def gradgradcheck(
     options = _given(locals())
     __tracebackhide__ = True
     source = caller("gradgradcheck")
-    if check_undefined_grad and check_rev_over_rev is False:
+    if check_undefined_grad and options.get("check_backward_ad") is False:
         raise contradiction(source, "check_undefined_grad", "check_rev_over_rev")
     with_gaps = bool(gen_non_contig_grad_outputs)
     bind = partial(GradientBinding, grad_outputs=grad_outputs, with_gaps=with_gaps)
-    request, arguments = Request(func, inputs, bind), make_layer(options, source)
+    request, arguments = Request(func, inputs, _keywords(kwargs), bind), make_layer(options, source)
     return verdict(request, arguments, FIRST_ORDER_ONLY, _raises(raise_exception))
 
 
-_NO_SETTINGS = ("func", "inputs", "grad_outputs", "gen_non_contig_grad_outputs", "raise_exception")
+_NO_SETTINGS = (
+    "func",
+    "inputs",
+    "kwargs",
+    "grad_outputs",
+    "gen_non_contig_grad_outputs",
+    "raise_exception",
+)
 _RENAMED = {"check_fwd_over_rev": "check_forward_ad", "check_rev_over_rev": "check_backward_ad"}
 
 
@@ -89,7 +101,23 @@ def _given(arguments: dict[str, Any]) -> dict[str, Any]:
         for name, value in arguments.items()
         if value is not None and name not in _NO_SETTINGS
     }
-    return {**named.pop("settings"), **named}
+    named = {**named.pop("settings"), **named}
+    return {name: _plain(name, value) for name, value in named.items()}
+
+
+def _plain(name: str, value: Any) -> Any:
+    """Torch takes a NumPy scalar or a tensor for a number, and a number for a flag."""
+    if hasattr(value, "item") and prod(getattr(value, "shape", (0,))) == 1:
+        value = value.item()
+    return bool(value) if isinstance(value, int) and KINDS.get(name) is FLAG else value
+
+
+def _keywords(kwargs: object) -> Mapping[str, Any]:
+    if kwargs is None:
+        return {}
+    if not isinstance(kwargs, Mapping) or not all(isinstance(name, str) for name in kwargs):
+        raise TypeError(f"kwargs must map the names of func's arguments to values: {kwargs!r:.80}")
+    return kwargs
 
 
 def _raises(raise_exception: bool | None) -> bool:

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import gradconf
-from gradconf import ConfigError, gradcheck, gradgradcheck, runner
+from gradconf import ConfigError, gradcheck, gradgradcheck, turns
 from tests.functions import custom, failure_of, leaf, sine, sine_without_jvp, wrong_jvp, wrong_sine
 from tests.operators import CHECKERS
 
@@ -105,14 +105,14 @@ def test_concurrent_checks():
 @pytest.mark.filterwarnings("ignore:.*fork")
 def test_a_child_does_not_inherit_a_held_lock():
     def child():
-        sys.exit(0 if runner._lock.acquire(timeout=5) else 1)
+        sys.exit(0 if turns._outermost.lock.acquire(timeout=5) else 1)
 
     with ThreadPoolExecutor(1) as other:
-        other.submit(runner._lock.acquire).result()
+        other.submit(turns._outermost.lock.acquire).result()
         process = multiprocessing.get_context("fork").Process(target=child)
         process.start()
         process.join()
-        other.submit(runner._lock.release).result()
+        other.submit(turns._outermost.lock.release).result()
     assert process.exitcode == 0
 
 

@@ -1,23 +1,31 @@
 """A backward pass over a batch of `grad_output`s equals one pass for each."""
 
+from functools import partial
+
 import torch
 
 from gradconf.call import Call
-from gradconf.function.unsupported import unsupported
+from gradconf.function.unsupported import BATCHING, asking_for
+from gradconf.groups import groups, listed, narrowing
 
 
 def run(call: Call) -> None:
     __tracebackhide__ = True
-    subject = call.subject
-    for output, part in enumerate(subject.outputs.parts):
-        batch = [call.draws.vector(part.size) for _ in range(2)]
-        stacked = torch.stack([part.shaped(weights) for weights in batch])
-        try:
-            found = subject.pull_back([subject.results[output]], [stacked], is_grads_batched=True)
-        except Exception as error:
-            raise unsupported("a batched backward pass (vmap)", error) from error
-        for member, weights in enumerate(batch):
-            actual = subject.flatten_gradients([g if g is None else g[member] for g in found])
-            when = f"when the backward pass from {part.path} is batched"
-            expected = call.reverse.product(output, weights)
-            call.require_same_gradient(actual, expected, when, tight=True)
+    for outputs in groups(range(len(call.subject.outputs.parts))):
+        narrowing(partial(_batch, call), outputs)
+
+
+def _batch(call: Call, outputs: list[int]) -> None:
+    __tracebackhide__ = True
+    subject, results = call.subject, call.reverse.graph()
+    parts = [subject.outputs.parts[output] for output in outputs]
+    batches = [torch.stack([p.shaped(call.draws.vector(p.size)) for _ in range(2)]) for p in parts]
+    with asking_for("a batched backward pass (vmap)", BATCHING):
+        chosen, copies = [results[output] for output in outputs], [e.clone() for e in batches]
+        found = subject.pull_back(chosen, copies, is_grads_batched=True)
+        members = [[g if g is None else g[member] for g in found] for member in range(2)]
+    when = f"when the backward pass from {listed([part.path for part in parts])} is batched"
+    for member, gradients in enumerate(members):
+        alone = {n: batch[member].clone() for n, batch in zip(outputs, batches, strict=True)}
+        actual = subject.flatten_gradients(gradients)
+        call.require_same_gradient(actual, call.gradient(alone), when, tight=True)

@@ -8,7 +8,7 @@ import torch
 
 from gradconf.call import Call
 from gradconf.errors import ConfigError, unknown_name
-from gradconf.function.unsupported import unsupported
+from gradconf.function.unsupported import COMPILER, asking_for
 
 
 def run(call: Call) -> None:
@@ -18,18 +18,17 @@ def run(call: Call) -> None:
     if backend not in (known := torch.compiler.list_backends(exclude_tags=())):
         source = call.settings.source("compile_backend")
         raise ConfigError(f"{source}: {unknown_name('compile_backend', backend, known)}")
-    eager = binding.func
+    eager, _ = binding.func, call.plain
 
-    def entry(*arguments: Any) -> Any:
-        return eager(*arguments)
+    def entry(*arguments: Any, **kwargs: Any) -> Any:
+        return eager(*arguments, **kwargs)
 
     # Dynamo caches by code object, and silently runs eagerly once one has had too many variants.
     fresh = FunctionType(entry.__code__.replace(), globals(), closure=entry.__closure__)
     binding.func = torch.compile(fresh, backend=backend, dynamic=False)
     try:
-        compiled = call.variant({})
-    except Exception as error:
-        raise unsupported(f"torch.compile with the backend {backend}", error) from error
+        with asking_for(f"torch.compile with the backend {backend}", COMPILER):
+            compiled = call.variant({}, "under torch.compile")
     finally:
         binding.func = eager
     call.require_same_run(compiled, "under torch.compile")

@@ -1,7 +1,7 @@
 """Forward mode agrees with finite differences."""
 
 from gradconf.call import Call
-from gradconf.function.unsupported import is_refusal, unsupported
+from gradconf.function.unsupported import asking_for
 
 
 def run(call: Call) -> None:
@@ -11,9 +11,5 @@ def run(call: Call) -> None:
 
 def compare(call: Call, columns: range) -> None:
     __tracebackhide__ = True
-    try:
+    with asking_for("forward-mode AD"):
         call.compare_jacobians(call.forward, columns)
-    except RuntimeError as error:
-        if is_refusal(error) or (call.binding.sparse and type(error) is RuntimeError):
-            raise unsupported("forward-mode AD", error) from error
-        raise

@@ -3,35 +3,36 @@
 from contextlib import ExitStack
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from gradconf.call import Call
 from gradconf.failure import overwritten
-from gradconf.function.graph import custom_nodes
-from gradconf.function.modes import require_inputs_intact
+from gradconf.function.graph import Graph, function_of, operator_name
+from gradconf.function.reverse import require_inputs_intact
+from gradconf.function.space import is_strided
 from gradconf.function.state import same_values
 from gradconf.function.unsupported import is_refusal
 
 
 def run(call: Call) -> None:
     __tracebackhide__ = True
+    call.require_honest_forward()
     subject = call.subject
     results = subject.results
     before = [each.detach().clone() for each in results]
-    cotangents = call.cotangent_copies()
+    cotangents, intact = call.cotangents(), call.cotangents()
     culprits: list[str] = []
     with ExitStack() as hooks:
-        for node in custom_nodes(results):
+        for node in Graph(results).custom_nodes:
             _watch(node, culprits, hooks)
         try:
-            subject.pull_back(results, cotangents)
+            call.reverse.observed(results, cotangents)
         except RuntimeError as error:
             if not is_refusal(error):  # which is for backward_ad to report
                 raise
     require_inputs_intact(subject)
     for position, part in enumerate(subject.outputs.parts):
-        if not same_values(cotangents[position], call.cotangents[position]):
+        if not same_values(cotangents[position], intact[position]):
             raise overwritten(f"the grad_output of {part.path}")
         if not same_values(results[position].detach(), before[position]):
             subject.forget_results()
@@ -45,13 +46,11 @@ def _watch(node: Any, culprits: list[str], hooks: ExitStack) -> None:
     copies: list[tuple[Tensor, Tensor]] = []
 
     def remember(gradients: tuple[Tensor | None, ...]) -> None:
-        copies.extend(
-            (g, g.clone()) for g in gradients if g is not None and g.layout == torch.strided
-        )
+        copies.extend((g, g.clone()) for g in gradients if g is not None and is_strided(g))
 
     def compare(*gradients: object) -> None:
         if not all(same_values(*pair) for pair in copies):
-            culprits.append(node._forward_cls.__name__)
+            culprits.append(operator_name(function_of(node)))
 
     hooks.callback(node.register_prehook(remember).remove)
     hooks.callback(node.register_hook(compare).remove)

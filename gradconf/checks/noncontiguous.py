@@ -1,6 +1,6 @@
 """Outputs and gradients do not depend on how inputs or `grad_output` lie in memory."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 
 import torch
@@ -9,7 +9,8 @@ from torch import Tensor
 from gradconf.call import Call
 from gradconf.failure import CheckFailed
 from gradconf.function import layouts
-from gradconf.function.unsupported import unsupported
+from gradconf.function.unsupported import LAYOUT, asking_for
+from gradconf.groups import groups, listed, narrowing
 
 _LAYOUTS: dict[str, Callable[[Tensor], Tensor]] = {
     "contiguous": Tensor.contiguous,
@@ -18,59 +19,81 @@ _LAYOUTS: dict[str, Callable[[Tensor], Tensor]] = {
     "at a storage offset": layouts.with_offset,
     "channels-last": layouts.channels_last,
 }
+_EXPANDED = "expanded (stride 0), as after .sum()"
+_ALL = _LAYOUTS | {_EXPANDED: layouts.first_expanded}
 
 
 def run(call: Call) -> None:
     __tracebackhide__ = True
-    refusal: tuple[str, Exception] | None = None
-    for what, attempt in _attempts(call):
+    refusal: CheckFailed | None = None
+    for attempt, group in _attempts(call):
         try:
-            attempt(f"when {what}")
-        except CheckFailed:
-            raise
-        except Exception as error:  # a silent difference in a later layout matters more
-            refusal = refusal or (what, error)
+            narrowing(attempt, group)
+        except CheckFailed as error:
+            if error.cause != "unsupported":
+                raise
+            refusal = refusal or error  # a silent difference in a later layout matters more
     if refusal:
-        raise unsupported(f"a call in which {refusal[0]}", refusal[1]) from refusal[1]
+        raise refusal
 
 
-def _attempts(call: Call) -> Iterator[tuple[str, Callable[[str], None]]]:
+def _attempts(call: Call) -> Iterator[tuple[Callable[[list[int]], None], list[int]]]:
     binding = call.binding
-    for slot, values in binding.saved.items():
-        if slot not in binding.parameter_slots and not values.is_quantized:
-            for name, laid_out in _other_layouts(values, binding.tensors[slot]):
-                yield f"{binding.paths[slot]} is {name}", partial(_input, call, slot, laid_out)
-    for output, part in enumerate(call.subject.outputs.parts):
-        usual = call.cotangents[output]
-        for name, laid_out in _other_layouts(usual, usual):
-            attempt = partial(_grad_output, call, output, laid_out)
-            yield f"the grad_output of {part.path} is {name}", attempt
-        if usual.numel() > 1:
-            attempt = partial(_grad_output, call, output, layouts.first_expanded(usual))
-            yield f"the grad_output of {part.path} is expanded (stride 0), as after .sum()", attempt
+    inputs = {
+        slot: _other_layouts(binding.tensors[slot])
+        for slot, kept in binding.kept.items()
+        if slot not in binding.parameter_slots and not kept.values.is_quantized
+    }
+    for name, slots in _by_layout(inputs):
+        yield partial(_inputs, call, name), slots
+    outputs = {
+        output: _other_layouts(usual) + [_EXPANDED] * (usual.numel() > 1)
+        for output, usual in enumerate(call.cotangents())
+    }
+    for name, group in _by_layout(outputs):
+        yield partial(_grad_outputs, call, name), group
 
 
-def _other_layouts(values: Tensor, usual: Tensor) -> Iterator[tuple[str, Tensor]]:
+def _by_layout(possible: Mapping[int, list[str]]) -> Iterator[tuple[str, list[int]]]:
+    for name in _ALL:
+        for group in groups([each for each, names in possible.items() if name in names]):
+            yield name, group
+
+
+def _other_layouts(usual: Tensor) -> list[str]:
     def form(tensor: Tensor) -> object:
         strides = [s for s, length in zip(tensor.stride(), tensor.shape, strict=True) if length > 1]
         return (*strides, tensor.storage_offset() > 0)
 
-    seen = {form(usual)}
-    for name, lay_out in _LAYOUTS.items() if values.numel() else ():
-        laid_out = lay_out(values.clone())
-        if form(laid_out) not in seen:
-            seen.add(form(laid_out))
-            yield name, laid_out
+    found = {form(usual): ""}
+    for name, lay_out in _LAYOUTS.items() if usual.numel() else ():
+        found.setdefault(form(lay_out(usual.detach().clone())), name)
+    return list(found.values())[1:]
 
 
-def _input(call: Call, slot: int, laid_out: Tensor, when: str) -> None:
+def _inputs(call: Call, name: str, slots: list[int]) -> None:
     __tracebackhide__ = True
-    substitute = laid_out.detach().requires_grad_(slot in call.binding.variables)
-    call.require_same_run(call.variant({slot: substitute}), when)
+    binding = call.binding
+    what = f"{listed([binding.paths[slot] for slot in slots])} is {name}"
+    substitutes = {
+        slot: _ALL[name](binding.kept[slot].values.clone())
+        .detach()
+        .requires_grad_(binding.tensors[slot].requires_grad)
+        for slot in slots
+    }
+    with asking_for(f"a call in which {what}", LAYOUT):
+        run = call.variant(substitutes, f"when {what}")
+    call.require_same_run(run, f"when {what}")
 
 
-def _grad_output(call: Call, output: int, laid_out: Tensor, when: str) -> None:
+def _grad_outputs(call: Call, name: str, outputs: list[int]) -> None:
     __tracebackhide__ = True
-    results = [call.subject.results[output]]
-    expected = call.gradient(results, [laid_out.clone(memory_format=torch.contiguous_format)])
-    call.require_same_gradient(call.gradient(results, [laid_out]), expected, when)
+    paths = [call.subject.outputs.parts[output].path for output in outputs]
+    what = f"the grad_output of {listed(paths)} is {name}"
+    usual = call.cotangents()
+    laid_out = {output: _ALL[name](usual[output].clone()) for output in outputs}
+    copies = {n: each.clone(memory_format=torch.contiguous_format) for n, each in laid_out.items()}
+    expected = call.gradient(copies)
+    with asking_for(f"a call in which {what}", f"{LAYOUT}|single memory location"):
+        actual = call.gradient(laid_out)
+    call.require_same_gradient(actual, expected, f"when {what}")

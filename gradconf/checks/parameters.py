@@ -1,12 +1,66 @@
-"""A module's parameters get the right gradients, in each mode that is on."""
+"""The parameters of the modules that run get the right gradients, in each mode that is on."""
+
+from contextlib import ExitStack
+
+from torch import Tensor
 
 from gradconf.call import Call
 from gradconf.checks import forward_ad
+from gradconf.failure import CheckFailed
+from gradconf.function.interruptions import is_interruption
+from gradconf.function.state import Kept
+from gradconf.function.unsupported import asking_for
+from gradconf.groups import listed
+
+# Draws have magnitudes from 0.5 to 1, so elements move by 10 to 20%: a hundred times the default
+# rtol, so that a hidden factor shows, and yet close to the values that the user chose.
+_JITTER = 0.2
 
 
 def run(call: Call) -> None:
     __tracebackhide__ = True
+    _compare(call, call.parameter_columns)
+    binding = call.binding
+    slots = [
+        s for s in binding.parameter_slots if s in binding.kept and _is_flat(binding.values(s))
+    ]
+    if not slots:
+        return
+    with ExitStack() as cleanup:
+        for slot in slots:
+            cleanup.callback(binding.kept[slot].put_back)
+            _jitter(call, binding.kept[slot])
+        try:
+            with call.derived(call.request) as jittered:
+                _compare(jittered, range(jittered.subject.inputs.size))
+        except Exception as error:  # the user did not choose this point, so only a bug counts
+            if isinstance(error, CheckFailed) and error.cause == "wrong_gradient":
+                moved = listed([binding.paths[slot] for slot in slots])
+                error.text += f"\n  Equal elements hide this. It shows once {moved} is jittered."
+                raise
+            if is_interruption(error):
+                raise
+
+
+def _compare(call: Call, columns: range) -> None:
+    __tracebackhide__ = True
     if "backward_ad" in call.usable:
-        call.compare_jacobians(call.reverse, call.parameter_columns)
+        with asking_for("reverse-mode AD"):
+            call.compare_jacobians(call.reverse, columns)
     if "forward_ad" in call.usable:
-        forward_ad.compare(call, call.parameter_columns)
+        forward_ad.compare(call, columns)
+
+
+def _is_flat(values: Tensor) -> bool:
+    """Whether the elements take two values at most, as in ones, zeros or an identity matrix."""
+    flat = values.reshape(-1)
+    others = flat[flat != flat[:1]]
+    return bool(flat.numel()) and bool((others == others[:1]).all())
+
+
+def _jitter(call: Call, kept: Kept) -> None:
+    """Toward zero, and from zero upward, which keeps a scale positive and a probability one."""
+    values = kept.values
+    shares = call.draws.vector(values.numel()).abs().mul(_JITTER).view(values.shape)
+    shares = shares.to(values.real.dtype).to(values.device)
+    kept.memory.copy_(values * (1 - shares) + shares * (values == 0))

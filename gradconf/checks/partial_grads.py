@@ -1,27 +1,34 @@
 """Gradients stay right when only some inputs require one."""
 
+from functools import partial
+
 from gradconf.call import Call
-from gradconf.function.unsupported import unsupported
+from gradconf.function.unsupported import FROZEN, asking_for
+from gradconf.groups import groups, is_few, listed, narrowing
 
 
 def run(call: Call) -> None:
-    """Freeze each input, then all but each one: linear in their number."""
+    """Freeze each input, then all but each one. Of many, freeze groups."""
     __tracebackhide__ = True
-    slots, paths = call.binding.variables, call.binding.paths
-    for slot in slots if len(slots) > 1 else ():
-        _freeze(call, [slot], f"{paths[slot]} needs no gradient")
-    for slot in slots if len(slots) > 2 else ():
-        _freeze(call, [s for s in slots if s != slot], f"only {paths[slot]} needs a gradient")
+    slots = call.binding.variables
+    if len(slots) < 2:
+        return
+    for frozen in groups(slots):
+        narrowing(partial(_freeze, call), frozen)
+    alone = slots if is_few(slots) else (slots[0], slots[-1])
+    for slot in alone if len(slots) > 2 else ():
+        what = f"only {call.binding.paths[slot]} needs a gradient"
+        _freeze(call, [each for each in slots if each != slot], what)
 
 
-def _freeze(call: Call, frozen: list[int], what: str) -> None:
+def _freeze(call: Call, frozen: list[int], what: str = "") -> None:
     __tracebackhide__ = True
     binding, plain = call.binding, call.plain
-    try:
-        run = call.variant({slot: binding.tensors[slot].detach() for slot in frozen})
-    except Exception as error:
-        raise unsupported(f"a call in which {what}", error) from error
+    what = what or f"{listed([binding.paths[slot] for slot in frozen])} needs no gradient"
+    substitutes = {slot: binding.tensors[slot].detach() for slot in frozen}
+    with asking_for(f"a call in which {what}", FROZEN):
+        run = call.variant(substitutes, f"when {what}")
     for slot, part in zip(binding.variables, call.subject.inputs.parts, strict=True):
-        if slot in frozen:
+        if slot in substitutes:
             run.gradient[part.start : part.stop] = plain.gradient[part.start : part.stop]
     call.require_same_run(run, f"when {what}")

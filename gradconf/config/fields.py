@@ -59,6 +59,8 @@ class Settings:
     # First, since a backward that overwrites tensors would confuse every other check.
     check_mutation: bool = _check(strict=True, needs="backward_ad")
     check_backward_ad: bool = _check(default=True, strict=True)
+    # After backward_ad, so that it only speaks of graphs whose first backward is right.
+    check_retain_graph: bool = _check(default=True, strict=True, needs="backward_ad")
     check_forward_ad: bool = _check(strict=True)
     check_parameters: bool = _check(strict=True)
     check_undefined_grad: bool = _check(default=True, strict=True)

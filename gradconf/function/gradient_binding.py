@@ -3,14 +3,13 @@
 from collections.abc import Sequence
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from gradconf.function import tree
-from gradconf.function.binding import Binding
+from gradconf.function.binding import IN_PLACE_ON_A_LEAF, Binding, copies_of
 from gradconf.function.draws import Draws
 from gradconf.function.layouts import strided_with_gaps
-from gradconf.function.space import Space, dense
+from gradconf.function.space import Space, dense, is_strided
 
 
 class GradientBinding(Binding):
@@ -20,8 +19,8 @@ class GradientBinding(Binding):
         super().__init__(*args, **kwargs)
         self._grad_outputs = grad_outputs
         self._with_gaps = with_gaps
-        self._primals = list(self.variables)
-        self._first_cotangent = len(self.tensors)
+        self._primals: list[int] = []
+        self._first_cotangent = 0
         self._picked: list[int] | None = None
 
     def first_call(self) -> Any:
@@ -29,32 +28,34 @@ class GradientBinding(Binding):
         outputs = list(tree.tensors_in(super().first_call(), "output").values())
         self._picked = [position for position, each in enumerate(outputs) if each.requires_grad]
         self.has_gradient = bool(self._picked)
-        for path, cotangent in self._cotangents(outputs).items():
-            slot = len(self.tensors)
-            self.paths.append(path)
-            self.tensors.append(cotangent)
-            self.saved[slot] = cotangent.detach().clone()
-            if cotangent.requires_grad:  # before the parameters, which stay last
-                self.variables.insert(len(self.variables) - len(self.parameter_slots), slot)
-        gradients = self.call(self.tensors)
-        if not self.restore():
-            return gradients
-        self.in_place = True
-        return self.call(self.tensors)
+        self._primals, self._first_cotangent = list(self.variables), len(self.tensors)
+        self._add_slots(list(self._cotangents(outputs).items()))
+        self.variables.sort(key=self.parameter_slots.__contains__)  # the parameters stay last
+        try:
+            gradients = self.call(self.tensors)
+        except RuntimeError as error:
+            if IN_PLACE_ON_A_LEAF not in str(error):
+                raise
+            self.in_place = True
+        if self.restore() or self.in_place:
+            self.in_place = True
+            gradients = self.call(self.tensors)
+        self._survey(gradients)
+        return gradients
 
-    def call(self, tensors: Sequence[Tensor]) -> Any:
+    def call(self, tensors: Sequence[Tensor], *, moved: bool = False) -> Any:
         __tracebackhide__ = True
         if self._picked is None:
-            return super().call(tensors)
+            return super().call(tensors, moved=moved)
         given, cotangents = tensors[: self._first_cotangent], tensors[self._first_cotangent :]
         for slot in self._primals:
             given[slot].requires_grad_()  # other checks pass detached tensors
-        outputs = list(tree.tensors_in(super().call(given), "").values())
+        outputs = list(tree.tensors_in(super().call(given, moved=moved), "").values())
         if not self._picked:
             return tree.Named()
         gradients = self.gradients(
             [self.strided(outputs[position]) for position in self._picked],
-            [each.clone() for each in cotangents] if self.in_place else cotangents,
+            copies_of(cotangents) if self.in_place else cotangents,
             given,
             self._primals,
             create_graph=True,
@@ -64,7 +65,7 @@ class GradientBinding(Binding):
 
     def _cotangents(self, outputs: list[Tensor]) -> dict[str, Tensor]:
         assert self._picked is not None
-        wanted = [outputs[position] for position in self._picked]
+        wanted = [self.strided(outputs[position]) for position in self._picked]
         if self._grad_outputs is None:
             paths = [f"grad_outputs[{position}]" for position in range(len(wanted))]
             space = Space(paths, wanted, self.tensors[self._primals[0]].device)
@@ -74,10 +75,16 @@ class GradientBinding(Binding):
         given = list(tree.tensors_in(self._grad_outputs, "grad_outputs").items())
         if len(given) == len(outputs):
             given = [given[position] for position in self._picked]
+        given = [(path, _strided(each)) for path, each in given]
         if [each.shape for _, each in given] != [each.shape for each in wanted]:
             raise ValueError(
                 f"grad_outputs has the shapes {[tuple(each.shape) for _, each in given]}, but the "
                 f"differentiable outputs have {[tuple(each.shape) for each in wanted]}"
             )
-        with torch.no_grad():
-            return {p: dense(t).clone().requires_grad_(t.requires_grad) for p, t in given}
+        return dict(given)
+
+
+def _strided(tensor: Tensor) -> Tensor:
+    if is_strided(tensor):
+        return tensor  # in the user's own layout, which is what a backward may get wrong
+    return dense(tensor).detach().requires_grad_(tensor.requires_grad)

@@ -10,6 +10,8 @@ Edge = tuple[Any, int]
 
 
 def edge_of(tensor: Tensor) -> Edge:
+    if tensor.grad_fn is not None:
+        return tensor.grad_fn, tensor.output_nr
     edge = get_gradient_edge(tensor)
     return edge.node, edge.output_nr
 
@@ -27,6 +29,24 @@ def edges_behind(outputs: Iterable[Tensor]) -> Iterator[Edge]:
                 waiting.append(following)
 
 
-def custom_nodes(outputs: Iterable[Tensor]) -> set[Any]:
-    """The nodes behind `outputs` whose backward is an `autograd.Function`'s."""
-    return {node for node, _ in edges_behind(outputs) if hasattr(node, "_forward_cls")}
+class Graph:
+    """What lies behind some outputs."""
+
+    def __init__(self, outputs: Iterable[Tensor]) -> None:
+        nodes = dict.fromkeys(node for node, _ in edges_behind(outputs))
+        self.custom_nodes = [node for node in nodes if hasattr(node, "_forward_cls")]
+        self.leaves: list[Tensor] = [
+            node.variable for node in nodes if type(node).__name__ == "AccumulateGrad"
+        ]
+
+
+def function_of(node: Any) -> Any:
+    """The `autograd.Function` of a custom node."""
+    return node._forward_cls
+
+
+def operator_name(function: type) -> str:
+    """A `custom_op` runs as a Function that torch generates, and names after it."""
+    name = function.__name__
+    plain = name.removeprefix("GeneratedBackwardFor_")
+    return name if plain == name else plain.removesuffix("_default")

@@ -2,7 +2,7 @@
 
 from bisect import bisect_right
 from collections.abc import Sequence
-from functools import cached_property
+from functools import cache, cached_property
 from typing import NamedTuple
 
 import torch
@@ -28,7 +28,7 @@ class Part(NamedTuple):
         if self.dtype.is_complex:
             flat = torch.complex(flat[0::2], flat[1::2])
         if flat.dtype != self.dtype or flat.device != self.device:
-            flat = flat.to(self.device, self.dtype)
+            flat = flat.to(self.dtype).to(self.device)  # which may have no float64
         return flat if len(self.shape) == 1 else flat.view(self.shape)
 
 
@@ -42,7 +42,7 @@ class Place(NamedTuple):
 
 class Space:
     def __init__(self, paths: Sequence[str], tensors: Sequence[Tensor], device: torch.device):
-        self.device = device
+        self.device = _work_device(device)
         self.parts: list[Part] = []
         self.size = 0
         for path, tensor in zip(paths, tensors, strict=True):
@@ -98,18 +98,48 @@ class Space:
 
     def _piece(self, tensor: Tensor, part: Part) -> Tensor:
         tensor = dense(tensor)
+        if tensor.device != self.device:
+            tensor = tensor.to(self.device)
         if part.dtype.is_complex:
             tensor = torch.view_as_real(tensor.to(torch.complex128).resolve_conj())
-        if tensor.dtype is not torch.float64 or tensor.device != self.device:
-            tensor = tensor.real.to(self.device, torch.float64)
+        if tensor.dtype is not torch.float64:
+            tensor = tensor.real.to(torch.float64)
+        if type(tensor) is not Tensor and not is_wrapper(tensor):
+            tensor = tensor.as_subclass(Tensor)  # our arithmetic is none of a subclass's business
         return tensor if tensor.dim() == 1 else tensor.reshape(-1)
+
+
+@cache
+def _work_device(device: torch.device) -> torch.device:
+    """Where the vectors live: beside the tensors, unless their device has no float64."""
+    try:
+        torch.empty(0, dtype=torch.float64, device=device)
+    except (TypeError, RuntimeError):
+        return torch.device("cpu")
+    return device
+
+
+def is_strided(tensor: Tensor) -> bool:
+    return tensor.layout == torch.strided and not tensor.is_nested
+
+
+def is_wrapper(tensor: Tensor) -> bool:
+    """Whether this is a subclass with no memory of its own."""
+    return type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
 
 
 def dense(tensor: Tensor) -> Tensor:
     """The values of a tensor in the strided layout, without its history."""
     if tensor.requires_grad:
         tensor = tensor.detach()
+    if tensor.is_nested:
+        return nested_values(tensor)
     return tensor if tensor.layout == torch.strided else tensor.to_dense()
+
+
+def nested_values(tensor: Tensor) -> Tensor:
+    """The components of a nested tensor, joined along their ragged dimension."""
+    return (tensor if tensor.layout == torch.jagged else tensor.contiguous()).values()
 
 
 def unravel(offset: int, shape: Sequence[int]) -> tuple[int, ...]:

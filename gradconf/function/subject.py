@@ -2,47 +2,51 @@
 
 from collections.abc import Callable, Sequence
 from functools import cached_property
-from math import nan, sqrt
+from math import copysign, nan, sqrt
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from gradconf.failure import CheckFailed, failure
 from gradconf.function import tree
 from gradconf.function.binding import Binding
 from gradconf.function.interruptions import is_interruption
-from gradconf.function.space import Space, is_float
+from gradconf.function.space import Space, is_float, largest
+from gradconf.function.stand_ins import dressed_as, with_attributes
 
 
 class Subject:
-    def __init__(self, binding: Binding) -> None:
+    """`eps` is the step of torch's check, under which the outputs must keep their shapes."""
+
+    single_use = False  # each backward pass gets a forward of its own
+
+    def __init__(self, binding: Binding, eps: float = 1e-6) -> None:
         __tracebackhide__ = True
         self.binding = binding
         self.last_error: Exception | None = None  # the latest, from a point near the inputs
+        self._eps = eps
         result = binding.first_call()
         found = tree.tensors_in(result, "output")
         self.hides_outputs = not found and binding.has_gradient is None and not _is_empty(result)
         self.leaves = [binding.tensors[slot] for slot in binding.variables]
-        self._memory = [leaf.data for leaf in self.leaves]
-        self._values = [
-            binding.sparse[slot].values if slot in binding.sparse else binding.saved[slot]
-            for slot in binding.variables
-        ]
+        self._values = [binding.values(slot) for slot in binding.variables]
         device = self.leaves[0].device
         self.inputs = Space([binding.paths[s] for s in binding.variables], self._values, device)
 
         # As in torch: outputs without a history are constants, unless no output has one.
-        floats = [path for path, tensor in found.items() if is_float(tensor)]
-        paths = [path for path in floats if found[path].requires_grad]
-        self.differentiable = bool(paths)
-        paths = paths or floats
-        self._picked = [list(found).index(path) for path in paths]
-        self._results: list[Tensor] | None = [self.binding.strided(found[path]) for path in paths]
-        self.outputs = Space(paths, self._results, device)
+        floats = [(n, path, each) for n, (path, each) in enumerate(found.items()) if is_float(each)]
+        picked = [each for each in floats if each[2].requires_grad]
+        self.differentiable = bool(picked)
+        picked = picked or floats
+        self._picked = [position for position, _, _ in picked]
+        self._results: list[Tensor] | None = [binding.strided(each) for _, _, each in picked]
+        self._made_at = binding.evaluations
+        self.outputs = Space([path for _, path, _ in picked], self._results, device)
         self.value = self.outputs.flatten(self._results)
         self.magnitude = sqrt(self.value.dot(self.value))
-        dtypes = [part.dtype for part in (*self.inputs.parts, *self.outputs.parts)]
-        self.dtype = max(dtypes, key=lambda dtype: torch.finfo(dtype).eps)  # it limits differences
+        dtypes = {part.dtype for part in (*self.inputs.parts, *self.outputs.parts)}
+        self.dtype = max(dtypes, key=_coarseness)  # it limits differences
 
     @cached_property
     def point(self) -> Tensor:
@@ -54,9 +58,15 @@ class Subject:
 
     @property
     def results(self) -> list[Tensor]:
-        """The outputs at the user's inputs, with their graph."""
-        if self._results is None:
-            self._results = self.run(self.binding.tensors)
+        """The outputs at the user's inputs, with a graph that is fit for one `pull_back`."""
+        __tracebackhide__ = True
+        binding = self.binding
+        # A later call of a module with changing state may have written to what the graph saved.
+        if self._results is None or (
+            binding.modules.is_volatile and self._made_at != binding.evaluations
+        ):
+            self._results = self.run(binding.tensors)
+            self._made_at = binding.evaluations
         return self._results
 
     def forget_results(self) -> None:
@@ -74,59 +84,100 @@ class Subject:
         """A plain function of the tensors in `slots`, for torch's own tools."""
 
         def function(*tensors: Tensor) -> tuple[Tensor, ...]:
-            return tuple(self.run(self.substituting(dict(zip(slots, tensors, strict=True)))))
+            given = self.substituting(dict(zip(slots, tensors, strict=True)))
+            for slot in slots:
+                with_attributes(self.binding.tensors[slot], given[slot])
+            return tuple(self.run(given))
 
         return function
 
     def pick(self, result: Any) -> list[Tensor]:
         found = list(tree.tensors_in(result, "").values())
-        return [self.binding.strided(found[position]) for position in self._picked]
+        return [self.binding.strided(found[n]) for n in self._picked if n < len(found)]
+
+    def change_of_form(self, results: Sequence[Tensor]) -> str | None:
+        """How outputs differ from those at the user's inputs in number, shape or dtype."""
+        if len(results) != len(self.outputs.parts):
+            return "the number of outputs changes"
+        for part, result in zip(self.outputs.parts, results, strict=True):
+            if result.shape != part.shape:
+                return f"the shape of {part.path} changes from {[*part.shape]} to {[*result.shape]}"
+            if result.dtype != part.dtype:
+                return f"the dtype of {part.path} changes from {part.dtype} to {result.dtype}"
+        return None
 
     def around(self, direction: Tensor, steps: Sequence[float]) -> list[Tensor]:
         """The values at `point + step * direction`. NaN where the function refuses a point."""
+        __tracebackhide__ = True
         pieces = self.inputs.split(direction)
         try:
-            return [self._moved(pieces, step) for step in steps]
+            return [self._value_at(direction, pieces, step) for step in steps]
         finally:
-            for memory, values in zip(self._memory, self._values, strict=True):
-                if memory.layout == torch.strided:
-                    memory.copy_(values)
+            for slot in self.binding.variables:
+                if kept := self.binding.kept.get(slot):
+                    kept.memory.copy_(kept.values)
 
     def pull_back(
         self, results: Sequence[Tensor], cotangents: Sequence[Tensor | None], **options: Any
     ) -> Sequence[Tensor | None]:
-        """One backward pass to the user's inputs."""
+        """One backward pass to the user's inputs. Checks take `results` from `Reverse.graph`."""
         __tracebackhide__ = True
         binding = self.binding
+        if self.single_use:
+            self._results = None
         return binding.gradients(results, cotangents, binding.tensors, binding.variables, **options)
 
     def flatten_gradients(self, gradients: Sequence[Tensor | None]) -> Tensor:
-        if sparse := self.binding.sparse:
+        if forms := self.binding.forms:
             gradients = [
-                sparse[slot].counted(each) if slot in sparse and each is not None else each
+                forms[slot].counted(each) if slot in forms and each is not None else each
                 for slot, each in zip(self.binding.variables, gradients, strict=True)
             ]
         return self.inputs.flatten(gradients)
 
-    def _moved(self, pieces: list[Tensor], step: float) -> Tensor:
+    def _value_at(self, direction: Tensor, pieces: list[Tensor], step: float) -> Tensor:
+        __tracebackhide__ = True
+        results = self._moved(pieces, step)
+        if results is not None:
+            change = self.change_of_form(results)
+            if change is None:
+                return self.outputs.flatten(results)
+            self.last_error = ValueError(change)
+            # Farther away than torch's step, this is only the edge of the smooth region.
+            near = min(abs(step), self._eps / (largest(direction) or 1))
+            results = self._moved(pieces, copysign(near, step)) if near < abs(step) else results
+            if results is not None and (change := self.change_of_form(results)):
+                raise _jump(change, self._eps)
+        return torch.full_like(self.value, nan)
+
+    def _moved(self, pieces: list[Tensor], step: float) -> list[Tensor] | None:
+        __tracebackhide__ = True
         binding, tensors = self.binding, list(self.binding.tensors)
-        for slot, memory, values, piece in zip(
-            binding.variables, self._memory, self._values, pieces, strict=True
-        ):
-            if slot in binding.sparse:
-                tensors[slot] = binding.sparse[slot].leaf(values + step * piece)
+        for slot, values, piece in zip(binding.variables, self._values, pieces, strict=True):
+            if slot in binding.forms:
+                leaf = binding.forms[slot].leaf(values + step * piece)
+                tensors[slot] = dressed_as(tensors[slot], leaf)
             else:
-                torch.add(values, piece, alpha=step, out=memory)
+                torch.add(values, piece, alpha=step, out=binding.kept[slot].memory)
         try:
-            value = self.outputs.flatten(self.run(tensors))
-            if value.shape != self.value.shape:
-                raise ValueError("the number of output elements changed")
+            return self.pick(binding.call(tensors, moved=True))
         except Exception as error:  # our step left the domain: the user did not choose this point
             if is_interruption(error):
                 raise
             self.last_error = error
-            return torch.full_like(self.value, nan)
-        return value
+            return None
+
+
+def _jump(change: str, eps: float) -> CheckFailed:
+    return failure(
+        "kink",
+        f"{change} when the inputs move by {eps:g} or less",
+        "This says nothing about the gradient. Move the input away from this point.",
+    )
+
+
+def _coarseness(dtype: torch.dtype) -> tuple[float, bool]:
+    return torch.finfo(dtype).eps, not dtype.is_complex
 
 
 def _is_empty(result: object) -> bool:

@@ -1,4 +1,4 @@
-"""Finding and replacing what is nested in tuples, lists, dicts, namedtuples and dataclasses."""
+"""Finding and replacing what is nested in containers, dataclasses and tensor-like objects."""
 
 import copy
 import dataclasses
@@ -7,9 +7,9 @@ from collections import UserDict
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from torch import Generator, Tensor
+from torch import Generator, Tensor, nn
 
-_PLAIN = frozenset((int, float, bool, complex, str, type(None)))
+PLAIN = frozenset((int, float, bool, complex, str, type(None)))
 
 
 class Named(dict[str, Any]):
@@ -17,12 +17,12 @@ class Named(dict[str, Any]):
 
 
 def find(tree: object, path: str, parents: tuple[int, ...] = ()) -> Iterator[tuple[str, Any]]:
-    """Every tensor and generator, with its path as the user would write it."""
-    if isinstance(tree, Tensor | Generator):
+    """Every tensor, generator and module, with its path as the user would write it."""
+    if isinstance(tree, Tensor | Generator | nn.Module):
         yield path, tree
     elif id(tree) not in parents:
         for key, child in _children(tree):
-            if type(child) not in _PLAIN:
+            if type(child) not in PLAIN:
                 yield from find(child, path + _step(tree, key), (*parents, id(tree)))
 
 
@@ -38,7 +38,7 @@ def replace(tree: Any, tensors: Iterator[Tensor], parents: tuple[int, ...] = ())
     """Put `tensors` in the places of those that `find` gives. Containers with one are copied."""
     if isinstance(tree, Tensor):
         return next(tensors)
-    if type(tree) in _PLAIN or id(tree) in parents:
+    if type(tree) in PLAIN or isinstance(tree, nn.Module) or id(tree) in parents:
         return tree
     parents = (*parents, id(tree))
     changes = {
@@ -51,7 +51,10 @@ def replace(tree: Any, tensors: Iterator[Tensor], parents: tuple[int, ...] = ())
     if isinstance(tree, tuple):
         items = [changes.get(position, item) for position, item in enumerate(tree)]
         return getattr(type(tree), "_make", type(tree))(items)
-    rebuilt = copy.copy(tree)
+    if _is_tensor_like(tree):  # not `copy`, since it may answer for its tensor's attributes
+        rebuilt, changes = object.__new__(type(tree)), dict(_children(tree)) | changes
+    else:
+        rebuilt = copy.copy(tree)
     for key, new in changes.items():
         if isinstance(tree, list | dict | UserDict):
             rebuilt[key] = new
@@ -67,7 +70,16 @@ def _children(tree: Any) -> Iterable[tuple[Any, Any]]:
         return tree.items()
     if dataclasses.is_dataclass(tree) and not isinstance(tree, type):
         return [(each.name, getattr(tree, each.name, None)) for each in dataclasses.fields(tree)]
+    if _is_tensor_like(tree):
+        state: Any = object.__getstate__(tree)  # a pair, if there are slots
+        tables = state if isinstance(state, tuple) else (state,)
+        return [item for table in tables if table for item in table.items()]
     return ()
+
+
+def _is_tensor_like(tree: object) -> bool:
+    """Such an object stands for the tensors that it wraps."""
+    return hasattr(type(tree), "__torch_function__")
 
 
 def _step(tree: Any, key: Any) -> str:

@@ -1,0 +1,212 @@
+"""Reverse mode: products of a row vector with the Jacobian."""
+
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from gradconf.failure import CheckFailed, element, failure, overwritten
+from gradconf.function.draws import Draws
+from gradconf.function.interruptions import is_interruption
+from gradconf.function.repeats import Spread, spread_of, unsteady
+from gradconf.function.subject import Subject
+from gradconf.function.unsupported import summary
+
+# Rows that are computed twice where dense passes differ in their last digits. Two orders of one
+# long sum agree about one time in five, so all of these agree by chance in under 1 of 100,000.
+_REPEATED_ROWS = 8
+
+
+class Reverse:
+    """Backward passes at the user's inputs. The one in `first` comes before all others."""
+
+    def __init__(self, subject: Subject, nondet_tol: float) -> None:
+        self.subject = subject
+        self.second_pass_fault: CheckFailed | None = None  # known after `first`
+        self._nondet_tol = nondet_tol
+        self._opening: Tensor | None = None
+
+    @cached_property
+    def weights(self) -> Tensor:
+        """The dense `grad_output` of the first backward pass, over all outputs."""
+        outputs = self.subject.outputs
+        return Draws(outputs.device, stream=3).vector(outputs.size)
+
+    @cached_property
+    def first(self) -> tuple[Tensor, Tensor]:
+        """The weights and the gradient of the very first backward pass, the one training makes.
+
+        It is repeated once, which decides whether a graph can serve more than one pass.
+        """
+        __tracebackhide__ = True
+        gradient = self._dense() if self._opening is None else self._opening
+        again = self._second()
+        if isinstance(again, Exception) or not torch.equal(gradient, again):
+            self._explain(gradient, again)
+        return self.weights, gradient
+
+    def observed(self, results: list[Tensor], cotangents: list[Tensor]) -> Tensor:
+        """A pass with copies of `weights` that the caller watches. It may serve as the first."""
+        __tracebackhide__ = True
+        gradient = self.subject.flatten_gradients(self.subject.pull_back(results, cotangents))
+        if self._opening is None:
+            self._opening = gradient
+        return gradient
+
+    def graph(self) -> list[Tensor]:
+        """The outputs, for one `subject.pull_back` that is not the first."""
+        __tracebackhide__ = True
+        _ = self.first
+        return self.subject.results
+
+    def pull(self, weights: Tensor) -> Tensor:
+        """`weights @ J`, with weights over the elements of all outputs."""
+        __tracebackhide__ = True
+        subject = self.subject
+        cotangents = subject.outputs.split(weights.clone())  # a faulty backward may write to them
+        return subject.flatten_gradients(subject.pull_back(self.graph(), cotangents))
+
+    def product(self, output: int, weights: Tensor, *, twice: bool = False) -> Tensor:
+        """`weights @ J`, with weights over the elements of one output."""
+        __tracebackhide__ = True
+        _ = self.first
+        return self._product(output, weights)
+
+    def row(self, position: int, *, twice: bool = False) -> Tensor:
+        __tracebackhide__ = True
+        _ = self.first
+        return self._row(position)
+
+    def entries(self, rows: range, column: int) -> Tensor:
+        return torch.stack([self.row(row)[column] for row in rows])
+
+    def _product(self, output: int, weights: Tensor) -> Tensor:
+        __tracebackhide__ = True
+        subject = self.subject
+        cotangent = subject.outputs.parts[output].shaped(weights.clone())
+        return subject.flatten_gradients(subject.pull_back([subject.results[output]], [cotangent]))
+
+    def _row(self, position: int) -> Tensor:
+        __tracebackhide__ = True
+        outputs = self.subject.outputs
+        output = outputs.part_at(position)
+        return self._product(output, outputs.of(outputs.parts[output], outputs.unit(position)))
+
+    def _dense(self) -> Tensor:
+        __tracebackhide__ = True
+        subject = self.subject
+        return self.observed(subject.results, subject.outputs.split(self.weights.clone()))
+
+    def _second(self) -> Tensor | Exception:
+        __tracebackhide__ = True
+        try:
+            return self._dense()
+        except Exception as error:
+            if self.subject.single_use or is_interruption(error):
+                raise
+            return error
+
+    def _spread(self, first: Tensor, second: Tensor) -> Spread:
+        return spread_of(self.subject.inputs, first, second, self.subject.dtype)
+
+    def _agree(self, first: Tensor, second: Tensor | Exception) -> bool:
+        if isinstance(second, Exception):
+            return False
+        spread = self._spread(first, second)
+        return spread.is_rounding or spread.amount <= self._nondet_tol
+
+    def _explain(self, first: Tensor, second: Tensor | Exception) -> None:
+        """Raise, or let the check go on, after a second pass that did not repeat the first."""
+        __tracebackhide__ = True
+        subject = self.subject
+        if isinstance(second, Tensor) and self._spread(first, second).amount <= self._nondet_tol:
+            return
+        require_inputs_intact(subject)
+        if self._agree(first, second):
+            self._repeat_rows()
+            return
+        fresh, has_drawn = self._on_a_new_graph()
+        if self._agree(first, fresh):
+            if not subject.single_use and not self._agree(fresh, again := self._second()):
+                subject.forget_results()
+                # Random numbers in backward repeat after a new forward only since we reset them.
+                if isinstance(again, Exception) or not has_drawn:
+                    subject.single_use = True
+                    self.second_pass_fault = self._used_up(fresh, again)
+                    return
+                second = again
+            other = second if isinstance(second, Tensor) else fresh
+        else:
+            require_repeatable_values(subject, self._nondet_tol, beyond_rounding=True)
+            if self._agree(fresh, self._on_a_new_graph()[0]):
+                raise failure(
+                    "nondeterministic",
+                    "the very first backward pass differs from all later ones by "
+                    f"{self._spread(first, fresh).amount:.1e}",
+                    "Look for what only a first call does, such as filling a cache, or an",
+                    "autotuner whose trial runs add to the result.",
+                )
+            other = fresh
+        raise unsteady("backward passes", self._spread(first, other), self._nondet_tol)
+
+    def _on_a_new_graph(self) -> tuple[Tensor, bool]:
+        """A first pass after another forward, and whether it drew random numbers."""
+        __tracebackhide__ = True
+        subject = self.subject
+        subject.forget_results()
+        _, before = subject.results, subject.binding.random.position()
+        return self._dense(), subject.binding.random.position() != before
+
+    def _repeat_rows(self) -> None:
+        """Atomic adds reorder a dense sum, but torch repeats rows, where most terms are zero."""
+        __tracebackhide__ = True
+        outputs = self.subject.outputs
+        for number in range(_REPEATED_ROWS):
+            position = (outputs.size - 1) * number // (_REPEATED_ROWS - 1)
+            spread = self._spread(self._row(position), self._row(position))
+            if spread.amount > self._nondet_tol:
+                what = f"backward passes from {outputs.place(position).path}"
+                raise unsteady(what, spread, self._nondet_tol)
+
+    def _used_up(self, first: Tensor, second: Tensor | Exception) -> CheckFailed:
+        advice = (
+            "Backward must leave what forward saved as it is, for retain_graph=True or a second",
+            'loss. If a graph is meant for one use, say so with gradconf.disable("retain_graph").',
+        )
+        if isinstance(second, Exception):
+            headline = "a second backward pass through one graph raises, though the first works"
+            fault = failure("unsupported", headline, summary(second), *advice)
+            fault.__cause__ = second
+            return fault
+        apart = (first - second).abs().nan_to_num(torch.inf)
+        place = self.subject.inputs.place(worst := int(apart.argmax()))
+        return failure(
+            "wrong_gradient",
+            "a second backward pass through one graph does not repeat the first",
+            f"gradient of {element(place.path, place.element)}: "
+            f"first {float(first[worst]):.6g}, second {float(second[worst]):.6g}",
+            *advice,
+            input=place.path,
+            input_index=place.element,
+        )
+
+
+def require_inputs_intact(subject: Subject) -> None:
+    __tracebackhide__ = True
+    for slot in subject.binding.restore():
+        subject.forget_results()
+        raise overwritten(subject.binding.paths[slot])
+
+
+def require_repeatable_values(
+    subject: Subject, nondet_tol: float, *, beyond_rounding: bool = False
+) -> None:
+    """Fail if another call gives other outputs."""
+    __tracebackhide__ = True
+    results = subject.run(subject.binding.tensors)
+    if change := subject.change_of_form(results):
+        raise failure("nondeterministic", f"{change} between two calls with the same inputs")
+    outputs = subject.outputs
+    spread = spread_of(outputs, subject.value, outputs.flatten(results), subject.dtype)
+    if spread.amount > nondet_tol and not (beyond_rounding and spread.is_rounding):
+        raise unsteady("calls with the same inputs", spread, nondet_tol)
