@@ -1,8 +1,8 @@
 """What the checks of one call share."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
-from functools import cached_property
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -10,19 +10,22 @@ from torch import Tensor
 
 from gradconf.config.fields import Settings
 from gradconf.derivatives import Derivatives
-from gradconf.failure import failure
+from gradconf.failure import CheckFailed, failure
 from gradconf.function.binding import Binding
 from gradconf.function.draws import Draws
-from gradconf.function.interruptions import is_interruption
-from gradconf.function.layouts import copy_with_strides
 from gradconf.function.modes import Forward, Mode, Reverse
-from gradconf.function.repeats import distances
-from gradconf.function.space import Space
-from gradconf.function.stand_ins import dressed_as
+from gradconf.function.noise import gradient_noise, value_noise
+from gradconf.function.once import once
 from gradconf.function.subject import Subject
-from gradconf.runs import Comparer, Run
+from gradconf.runs import Pair, require_same
 
-_NUDGES = (1, 2, 3)  # in units of rounding: each deals out the rounding errors anew
+
+class Run(NamedTuple):
+    """One forward and one backward pass."""
+
+    value: Tensor
+    gradient: Tensor
+    is_random: bool = False
 
 
 class Request(NamedTuple):
@@ -64,7 +67,7 @@ class Call:
         self.argument_columns = range(split)
         self.parameter_columns = range(split, subject.inputs.size)
 
-    @cached_property
+    @once
     def forward(self) -> Forward:
         return Forward(self.subject)
 
@@ -100,7 +103,7 @@ class Call:
         """New copies of the `grad_output`s that the plain run and its variants share."""
         return self.subject.outputs.split(self.reverse.weights.clone())
 
-    @cached_property
+    @once
     def plain(self) -> Run:
         """The first run on the user's own tensors, to which variants are compared."""
         __tracebackhide__ = True
@@ -113,27 +116,17 @@ class Call:
         found = self.subject.pull_back([results[n] for n in cotangents], [*cotangents.values()])
         return self.subject.flatten_gradients(found)
 
-    def variant(
-        self,
-        substitutes: Mapping[int, Tensor],
-        when: str = "in another run",
-        cotangents: Sequence[Tensor] | None = None,
-    ) -> Run:
+    def variant(self, substitutes: Mapping[int, Tensor], when: str = "in another run") -> Run:
         """A run with other leaves in some slots. Frozen ones get a zero gradient."""
         __tracebackhide__ = True
-        subject, binding, _ = self.subject, self.binding, self.plain
-        tensors = subject.substituting(
-            {slot: dressed_as(binding.tensors[slot], each) for slot, each in substitutes.items()}
-        )
+        subject, _ = self.subject, self.plain
+        tensors = subject.with_leaves(substitutes)
         results = subject.run(tensors)
         if change := subject.change_of_form(results):
             raise failure("wrong_gradient", f"{change} {when}")
-        slots = [slot for slot in binding.variables if tensors[slot].requires_grad]
         value = subject.outputs.flatten(results)
-        gradients = binding.gradients(results, cotangents or self.cotangents(), tensors, slots)
-        found = dict(zip(slots, gradients, strict=True))
-        gradient = subject.flatten_gradients([found.get(slot) for slot in binding.variables])
-        return Run(value, gradient, binding.random.has_drawn())
+        gradient = subject.gradient_at(tensors, results, self.cotangents())
+        return Run(value, gradient, self.binding.random.has_drawn())
 
     def require_same_run(self, run: Run, when: str) -> None:
         __tracebackhide__ = True
@@ -142,48 +135,39 @@ class Call:
         self.require_same_output(run.value, self.plain.value, when)
         self.require_same_gradient(run.gradient, self.plain.gradient, when)
 
-    def require_same_output(
-        self, actual: Tensor, expected: Tensor, when: str, what: str = "{}", *, tight: bool = False
-    ) -> None:
-        """`what` is a template for the name of an element, such as "the tangent of {}"."""
+    def require_same_output(self, actual: Tensor, expected: Tensor, when: str) -> None:
         __tracebackhide__ = True
-        self._comparer.require_same(actual, expected, self.subject.outputs, what, when, tight=tight)
+        pair = Pair(self.subject.outputs, actual, expected, "{}", when)
+        require_same(pair, self.subject, self.settings, partial(value_noise, self.subject))
 
-    def require_same_gradient(
+    def require_same_tangent(
         self, actual: Tensor, expected: Tensor, when: str, *, tight: bool = False
     ) -> None:
         __tracebackhide__ = True
-        inputs, what = self.subject.inputs, "the gradient of {}"
-        self._comparer.require_same(actual, expected, inputs, what, when, tight=tight)
+        outputs = self.subject.outputs
+        pair = Pair(outputs, actual, expected, "the tangent of {}", when, tight)
+        require_same(pair, self.subject, self.settings, outputs.zeros)
 
-    @cached_property
-    def _comparer(self) -> Comparer:
-        return Comparer(self.subject, self.settings, self._noise)
+    def require_same_gradient(
+        self,
+        actual: Tensor,
+        expected: Tensor,
+        when: str,
+        cotangents: Mapping[int, Tensor] | None = None,
+        *,
+        tight: bool = False,
+    ) -> None:
+        """`cotangents` gave the expected gradient, if it is not the plain run's."""
+        __tracebackhide__ = True
+        subject = self.subject
 
-    def _noise(self, space: Space) -> Tensor:
-        noise = space.zeros()
-        for run in self._nudged_runs:
-            side = 1 if space is self.subject.inputs else 0
-            noise = torch.maximum(noise, distances(run[side], self.plain[side]))  # type: ignore[arg-type]
-        return noise
+        def noise() -> Tensor:
+            return gradient_noise(
+                subject, cotangents or dict(enumerate(self.cotangents())), expected
+            )
 
-    @cached_property
-    def _nudged_runs(self) -> list[Run]:
-        """Runs whose inputs differ in the last digit. One factor for all keeps zeros and ties."""
-
-        def nudged(tensor: Tensor, units: int) -> Tensor:
-            factor = 1 - units * torch.finfo(tensor.dtype).eps
-            return copy_with_strides(tensor.detach()).mul_(factor)
-
-        binding, runs = self.binding, []
-        slots = [slot for slot in binding.variables if slot in binding.kept]
-        for units in _NUDGES if "backward_ad" in self.usable else ():
-            leaves = {slot: nudged(binding.tensors[slot], units).requires_grad_() for slot in slots}
-            try:
-                runs.append(
-                    self.variant(leaves, cotangents=[nudged(e, units) for e in self.cotangents()])
-                )
-            except Exception as error:  # the edge of the domain
-                if is_interruption(error):
-                    raise
-        return runs
+        try:
+            pair = Pair(subject.inputs, actual, expected, "the gradient of {}", when, tight)
+            require_same(pair, subject, self.settings, noise)
+        except CheckFailed as error:  # which means nothing if plain passes differ too
+            raise self.reverse.unsteadiness or error from None

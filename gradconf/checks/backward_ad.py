@@ -15,6 +15,7 @@ def run(call: Call) -> None:
     __tracebackhide__ = True
     call.require_honest_forward()
     with asking_for("reverse-mode AD"):
+        call.reverse.require_repeatable()
         if problem := _fault_at_zero(call):
             call.derivatives.search(call.reverse, call.argument_columns)  # an entry says more
             raise problem

@@ -26,6 +26,7 @@ def _batch(call: Call, outputs: list[int]) -> None:
         members = [[g if g is None else g[member] for g in found] for member in range(2)]
     when = f"when the backward pass from {listed([part.path for part in parts])} is batched"
     for member, gradients in enumerate(members):
-        alone = {n: batch[member].clone() for n, batch in zip(outputs, batches, strict=True)}
+        alone = {n: batch[member] for n, batch in zip(outputs, batches, strict=True)}
         actual = subject.flatten_gradients(gradients)
-        call.require_same_gradient(actual, call.gradient(alone), when, tight=True)
+        expected = call.gradient({n: each.clone() for n, each in alone.items()})
+        call.require_same_gradient(actual, expected, when, alone, tight=True)

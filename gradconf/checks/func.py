@@ -41,4 +41,4 @@ def run(call: Call) -> None:
             actual = outputs.flatten(torch.func.jvp(function, primals, tangents)[1])
         expected = call.forward.product(direction)
         if not call.forward.captured:
-            call.require_same_output(actual, expected, "under torch.func.jvp", "the tangent of {}")
+            call.require_same_tangent(actual, expected, "under torch.func.jvp")

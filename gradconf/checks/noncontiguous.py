@@ -93,7 +93,7 @@ def _grad_outputs(call: Call, name: str, outputs: list[int]) -> None:
     usual = call.cotangents()
     laid_out = {output: _ALL[name](usual[output].clone()) for output in outputs}
     copies = {n: each.clone(memory_format=torch.contiguous_format) for n, each in laid_out.items()}
-    expected = call.gradient(copies)
+    expected = call.gradient({n: each.clone() for n, each in copies.items()})
     with asking_for(f"a call in which {what}", f"{LAYOUT}|single memory location"):
         actual = call.gradient(laid_out)
-    call.require_same_gradient(actual, expected, f"when {what}")
+    call.require_same_gradient(actual, expected, f"when {what}", copies)

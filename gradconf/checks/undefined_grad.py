@@ -70,4 +70,4 @@ def _forward(call: Call, undefined: list[int]) -> None:
     actual, expected = subject.outputs.flatten(absent), subject.outputs.flatten(zero)
     paths = listed([subject.inputs.parts[position].path for position in undefined])
     when = f"when {paths} has no tangent instead of a zero one"
-    call.require_same_output(actual, expected, when, "the tangent of {}", tight=True)
+    call.require_same_tangent(actual, expected, when, tight=True)

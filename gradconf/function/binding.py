@@ -1,7 +1,7 @@
 """The user's function with its arguments, made safe to call again and again."""
 
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from typing import Any
 
 import torch
@@ -18,6 +18,7 @@ from gradconf.function.stand_ins import dressed_as, with_attributes
 from gradconf.function.state import GradFields, Kept, RandomState, same_values
 
 IN_PLACE_ON_A_LEAF = "leaf Variable"  # in each of torch's errors for it
+_AS_THEY_ARE = nullcontext()
 
 
 class Binding:
@@ -51,7 +52,8 @@ class Binding:
         found = list(tree.find(inputs, "inputs"))
         found += tree.find(self._kwargs, "kwargs") if kwargs else ()
         given = [(path, leaf) for path, leaf in found if isinstance(leaf, Tensor)]
-        held = [*held_by(func), *(Held(e, path) for path, e in found if isinstance(e, nn.Module))]
+        held = [Held(each, path) for path, each in found if isinstance(each, nn.Module)]
+        held += held_by(func, () if self._flat else (*self._arguments, *kwargs.values()))
 
         self._grads = GradFields()
         cleanup.callback(self._undo_state)
@@ -122,12 +124,13 @@ class Binding:
         targets = [tensors[slot] for slot in slots] + [self.tensors[slot] for slot in replaced]
         outputs, cotangents = zip(*used, strict=True)
         found: Sequence[Tensor | None]
-        if self._accumulates and not options:
-            found = accumulated(outputs, targets, cotangents)
-        else:
-            found = torch.autograd.grad(
-                outputs, targets, cotangents, retain_graph=True, allow_unused=True, **options
-            )
+        with self._parameters_from(tensors):  # a checkpoint runs its modules again
+            if self._accumulates and not options:
+                found = accumulated(outputs, targets, cotangents)
+            else:
+                found = torch.autograd.grad(
+                    outputs, targets, cotangents, retain_graph=True, allow_unused=True, **options
+                )
         if not replaced:
             return found
         total: dict[int, Tensor] = {}
@@ -170,12 +173,14 @@ class Binding:
         arguments, kwargs = passed, self._kwargs
         if not self._flat:
             arguments, kwargs = tree.replace((self._arguments, kwargs), iter(passed))
-        if self._weights:
-            pairs = zip(self._weights, tensors[self.argument_count :], strict=False)
-            if substitutes := [(old, new) for old, new in pairs if new is not old.tensor]:
-                with swapped(substitutes):
-                    return self.func(*arguments, **kwargs)
-        return self.func(*arguments, **kwargs)
+        with self._parameters_from(tensors):
+            return self.func(*arguments, **kwargs)
+
+    def _parameters_from(self, tensors: Sequence[Tensor]) -> AbstractContextManager[None]:
+        if not self._weights:
+            return _AS_THEY_ARE
+        pairs = zip(self._weights, tensors[self.argument_count :], strict=False)
+        return swapped([(old, new) for old, new in pairs if new is not old.tensor])
 
     def _learn_writes(self) -> Any:
         __tracebackhide__ = True

@@ -8,7 +8,6 @@ import torch
 _OF_THE_MACHINE: tuple[type[BaseException], ...] = (
     MemoryError,
     OSError,  # which includes TimeoutError
-    RecursionError,
     SystemError,
     subprocess.TimeoutExpired,
     torch.cuda.OutOfMemoryError,  # torch.OutOfMemoryError, under the name that 2.4 has too

@@ -46,7 +46,7 @@ class Modules:
     def watched(self, call: Callable[[], Any]) -> Any:
         """Make a call, and note the modules that it runs."""
         __tracebackhide__ = True
-        if "torch._dynamo" in sys.modules and self._held:
+        if "torch._dynamo" in sys.modules:
             warnings.filterwarnings("ignore", "Using `torch.compile.module.` when there are global")
         self._ran = {}
         entering = register_module_forward_pre_hook(self._enter)

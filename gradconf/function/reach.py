@@ -1,7 +1,7 @@
 """The modules and tensors that a function holds, found without calling it."""
 
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from functools import partial
 from itertools import islice
 from types import CodeType, FunctionType, MethodType, ModuleType
@@ -23,9 +23,10 @@ class Held(NamedTuple):
     attributes: tuple[str, ...] = ()  # the names that the code which holds it mentions
 
 
-def held_by(func: object) -> Iterator[Held]:
+def held_by(func: object, arguments: Iterable[object]) -> Iterator[Held]:
     """Follow closures, globals, partials and methods, and the attributes that their code names."""
     waiting = deque([Held(func, "func", is_called=True)])
+    waiting.extend(Held(each) for each in arguments if not isinstance(each, Tensor | nn.Module))
     seen: set[int] = set()
     while waiting and len(seen) < _MOST_OBJECTS:
         held = waiting.popleft()
@@ -64,6 +65,7 @@ def _inside(held: Held) -> Iterator[Held]:
         for key in attributes:
             if key in fields:
                 yield Held(fields[key], name and f"{name}.{key}", False, attributes)
+        yield from (Held(each) for each in fields.values() if isinstance(each, Tensor))
 
 
 def _variables(function: FunctionType) -> Iterator[Held]:

@@ -1,13 +1,12 @@
 """Reverse mode: products of a row vector with the Jacobian."""
 
-from functools import cached_property
-
 import torch
 from torch import Tensor
 
 from gradconf.failure import CheckFailed, element, failure, overwritten
 from gradconf.function.draws import Draws
 from gradconf.function.interruptions import is_interruption
+from gradconf.function.once import once
 from gradconf.function.repeats import Spread, spread_of, unsteady
 from gradconf.function.subject import Subject
 from gradconf.function.unsupported import summary
@@ -22,17 +21,19 @@ class Reverse:
 
     def __init__(self, subject: Subject, nondet_tol: float) -> None:
         self.subject = subject
-        self.second_pass_fault: CheckFailed | None = None  # known after `first`
+        # Known after `first`, and raised by the checks that they belong to.
+        self.unsteadiness: CheckFailed | None = None
+        self.second_pass_fault: CheckFailed | None = None
         self._nondet_tol = nondet_tol
         self._opening: Tensor | None = None
 
-    @cached_property
+    @once
     def weights(self) -> Tensor:
         """The dense `grad_output` of the first backward pass, over all outputs."""
         outputs = self.subject.outputs
         return Draws(outputs.device, stream=3).vector(outputs.size)
 
-    @cached_property
+    @once
     def first(self) -> tuple[Tensor, Tensor]:
         """The weights and the gradient of the very first backward pass, the one training makes.
 
@@ -42,8 +43,19 @@ class Reverse:
         gradient = self._dense() if self._opening is None else self._opening
         again = self._second()
         if isinstance(again, Exception) or not torch.equal(gradient, again):
-            self._explain(gradient, again)
+            try:
+                self._explain(gradient, again)
+            except CheckFailed as error:
+                if error.cause != "nondeterministic":
+                    raise
+                self.unsteadiness = error
         return self.weights, gradient
+
+    def require_repeatable(self) -> None:
+        __tracebackhide__ = True
+        _ = self.first
+        if self.unsteadiness:
+            raise self.unsteadiness
 
     def observed(self, results: list[Tensor], cotangents: list[Tensor]) -> Tensor:
         """A pass with copies of `weights` that the caller watches. It may serve as the first."""
@@ -169,13 +181,10 @@ class Reverse:
                 raise unsteady(what, spread, self._nondet_tol)
 
     def _used_up(self, first: Tensor, second: Tensor | Exception) -> CheckFailed:
-        advice = (
-            "Backward must leave what forward saved as it is, for retain_graph=True or a second",
-            'loss. If a graph is meant for one use, say so with gradconf.disable("retain_graph").',
-        )
+        need = "A second loss, or retain_graph=True, needs what forward saved to stay as it is."
         if isinstance(second, Exception):
             headline = "a second backward pass through one graph raises, though the first works"
-            fault = failure("unsupported", headline, summary(second), *advice)
+            fault = failure("unsupported", headline, summary(second), need)
             fault.__cause__ = second
             return fault
         apart = (first - second).abs().nan_to_num(torch.inf)
@@ -185,7 +194,8 @@ class Reverse:
             "a second backward pass through one graph does not repeat the first",
             f"gradient of {element(place.path, place.element)}: "
             f"first {float(first[worst]):.6g}, second {float(second[worst]):.6g}",
-            *advice,
+            need,
+            'If a graph is meant for one use, say so with gradconf.disable("retain_graph").',
             input=place.path,
             input_index=place.element,
         )

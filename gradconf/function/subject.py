@@ -1,6 +1,6 @@
 """The function under test, seen as a map between two real vectors."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
 from math import copysign, nan, sqrt
 from typing import Any
@@ -75,6 +75,11 @@ class Subject:
     def substituting(self, substitutes: dict[int, Tensor]) -> list[Tensor]:
         return [substitutes.get(slot, each) for slot, each in enumerate(self.binding.tensors)]
 
+    def with_leaves(self, leaves: Mapping[int, Tensor]) -> list[Tensor]:
+        """The binding's tensors, with new leaves in some slots that look like the old ones."""
+        tensors = self.binding.tensors
+        return self.substituting({n: dressed_as(tensors[n], each) for n, each in leaves.items()})
+
     def run(self, tensors: Sequence[Tensor]) -> list[Tensor]:
         """The outputs that are checked, for these tensors in the binding's slots."""
         __tracebackhide__ = True
@@ -126,6 +131,18 @@ class Subject:
         if self.single_use:
             self._results = None
         return binding.gradients(results, cotangents, binding.tensors, binding.variables, **options)
+
+    def gradient_at(
+        self, tensors: Sequence[Tensor], results: Sequence[Tensor], cotangents: Sequence[Tensor]
+    ) -> Tensor:
+        """The gradient of results that `run(tensors)` gave. It is zero for a frozen tensor."""
+        __tracebackhide__ = True
+        binding = self.binding
+        slots = [slot for slot in binding.variables if tensors[slot].requires_grad]
+        found = dict(
+            zip(slots, binding.gradients(results, cotangents, tensors, slots), strict=True)
+        )
+        return self.flatten_gradients([found.get(slot) for slot in binding.variables])
 
     def flatten_gradients(self, gradients: Sequence[Tensor | None]) -> Tensor:
         if forms := self.binding.forms:

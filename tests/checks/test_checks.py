@@ -87,6 +87,18 @@ def test_grad_dtypes():
     assert "torch.float64" in str(rejected("grad_dtypes", func, x))
 
 
+def test_grad_dtypes_sees_what_autograd_casts():
+    narrow = custom(torch.sin, lambda x, g: (g * x.cos()).float(), name="Narrow")
+    error = rejected("grad_dtypes", lambda x: 2 * narrow(x * 2), leaf(3))
+    assert "Narrow returns a gradient in torch.float32" in str(error)
+    with gradconf.enable("grad_dtypes"):
+        assert gradcheck(custom(torch.neg, lambda x, g: -g.double()), leaf(3, dtype=torch.float32))
+        assert gradcheck(custom(torch.Tensor.float, lambda x, g: g), leaf(3))
+    complex_tangent = custom(torch.neg, lambda x, g: -g, lambda x, t: t * (-1 + 0j))
+    with gradconf.enable("forward_ad"):
+        assert "its tangent is" in str(rejected("grad_dtypes", complex_tangent, leaf(3)))
+
+
 def test_batched_grad():
     through_numpy = custom(torch.neg, lambda x, g: torch.from_numpy(-g.numpy()), name="Negate")
     assert rejected("batched_grad", through_numpy, leaf(3)).operator == "Negate"
