@@ -56,7 +56,7 @@ class Call:
             parameters=settings.check_parameters,
         )
         self.subject = subject = Subject(self.binding, settings.eps)
-        subject.single_use = not settings.check_retain_graph
+        subject.single_use = self.binding.frees_graphs = not settings.check_retain_graph
         self.derivatives = Derivatives(subject, settings)
         self.tolerance = self.derivatives.tolerance
         self.reverse = Reverse(subject, settings.nondet_tol)

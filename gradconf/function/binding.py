@@ -10,27 +10,25 @@ from torch import Generator, Tensor, nn
 from gradconf.function import tree
 from gradconf.function.backward import accumulated, needs_accumulation
 from gradconf.function.graph import Graph, edge_of, edges_behind, function_of
-from gradconf.function.layouts import Form, copy_with_strides, overlapping, overlaps_itself
+from gradconf.function.layouts import copy_with_strides
 from gradconf.function.modules import Modules, Weight, swapped
 from gradconf.function.reach import Held, held_by
-from gradconf.function.space import is_float, is_strided, nested_values
-from gradconf.function.stand_ins import dressed_as, with_attributes
-from gradconf.function.state import GradFields, Kept, RandomState, same_values
+from gradconf.function.slots import Slots
+from gradconf.function.space import nested_values
+from gradconf.function.stand_ins import with_attributes
+from gradconf.function.state import RandomState, same_values
 
 IN_PLACE_ON_A_LEAF = "leaf Variable"  # in each of torch's errors for it
 _AS_THEY_ARE = nullcontext()
 
 
-class Binding:
-    """Lists every tensor of a call in a numbered slot, such that each one can be varied alone.
-
-    The user's own tensors are kept wherever possible, since a function may also reach them
-    through a closure. `cleanup` undoes whatever is done to them, and to the modules that run.
-    """
+class Binding(Slots):
+    """The slots hold the arguments, then the parameters of the modules that the function runs."""
 
     evaluations = 0  # calls of the function so far
     has_gradient: bool | None = None  # set where the outputs are a function's gradients
     in_place = False  # the function writes to its arguments, so it gets copies
+    frees_graphs = False  # as training does; only where no graph serves a second pass
 
     def __init__(
         self,
@@ -42,9 +40,8 @@ class Binding:
         masked: bool,
         parameters: bool,
     ) -> None:
+        super().__init__(cleanup, masked)
         self.func = func
-        self.masked = masked
-        self._cleanup = cleanup
         self._wants_parameters = parameters
         self._arguments = tuple(inputs) if isinstance(inputs, tuple | list) else (inputs,)
         self._kwargs = dict(kwargs)
@@ -55,29 +52,20 @@ class Binding:
         held = [Held(each, path) for path, each in found if isinstance(each, nn.Module)]
         held += held_by(func, () if self._flat else (*self._arguments, *kwargs.values()))
 
-        self._grads = GradFields()
-        cleanup.callback(self._undo_state)
         generators = [leaf for _, leaf in found if isinstance(leaf, Generator)]
         self.random = RandomState({each.device for _, each in given}, generators)
-        self._ids: set[int] = set()  # of the tensors that were given, and of their stand-ins
-        self._argument_ids = {id(each) for _, each in given}
         modules = [each for each in held if isinstance(each.thing, nn.Module)]
-        self.modules = Modules(modules, self._argument_ids, self._grads)
+        self.modules = Modules(modules, {id(each) for _, each in given}, self._grads)
+        cleanup.callback(self._undo_state)
         self._grads.keep([each.thing for each in held if isinstance(each.thing, Tensor)])
 
-        self.paths: list[str] = []
-        self.tensors: list[Tensor] = []  # what the function gets
-        self.variables: list[int] = []  # the slots that are differentiated
-        self.kept: dict[int, Kept] = {}  # for each strided slot
-        self.forms: dict[int, Form] = {}  # for each other variable
         self.overwritten: list[int] = []  # variables that forward writes to, unseen by autograd
         self.functions: set[type] = set()  # the custom Functions behind the outputs
         self.argument_count = len(given)
         self.parameter_slots = range(len(given), len(given))
-        self._given: list[Tensor] = []
         self._weights: list[Weight] = []
         self._restless: list[int] = []  # parameters that every forward writes to
-        self._accumulates = self._weights_have_moved = False
+        self._accumulates = self._weights_have_moved = self._shares_a_graph = False
         self._add_slots(given)
 
     def first_call(self) -> Any:
@@ -92,11 +80,11 @@ class Binding:
         self._survey(result)
         self._require_variables()
         self.modules.leave_alone([self.kept[slot] for slot in self.variables if slot in self.kept])
-        is_stale |= self._keep_reached_results(result)
+        self._shares_a_graph = self._keep_reached_results(result)
         if self._weights and (self.modules.is_volatile or self._weights_have_moved):
             result = self.call(self.tensors)
             self._restless = [s for s in self.parameter_slots if self._has_changed(s)]
-        return self.call(self.tensors) if is_stale else result
+        return self.call(self.tensors) if is_stale or self._shares_a_graph else result
 
     def call(self, tensors: Sequence[Tensor], *, moved: bool = False) -> Any:
         """Call the function with these tensors in its slots. `moved`: their values are not kept."""
@@ -128,8 +116,10 @@ class Binding:
             if self._accumulates and not options:
                 found = accumulated(outputs, targets, cotangents)
             else:
+                # Part of the graph may be the user's own, which must stay usable.
+                keep = not self.frees_graphs or self._shares_a_graph or "create_graph" in options
                 found = torch.autograd.grad(
-                    outputs, targets, cotangents, retain_graph=True, allow_unused=True, **options
+                    outputs, targets, cotangents, retain_graph=keep, allow_unused=True, **options
                 )
         if not replaced:
             return found
@@ -145,10 +135,6 @@ class Binding:
         if output.layout == torch.strided:
             return output
         return output.to_dense(masked_grad=self.masked)
-
-    def values(self, slot: int) -> Tensor:
-        """What a variable held at the start, as a strided tensor. Never write to it."""
-        return self.forms[slot].values if slot in self.forms else self.kept[slot].values
 
     def restore(self) -> list[int]:
         """Put all values back. Returns the slots that had changed, but for restless parameters."""
@@ -226,90 +212,12 @@ class Binding:
                 "but none of them have requires_grad=True."
             )
 
-    def _has_changed(self, slot: int) -> bool:
-        kept = self.kept.get(slot)
-        return kept is not None and (kept.has_changed() or kept.is_displaced())
-
-    def _add_slots(self, given: Sequence[tuple[str, Tensor]]) -> bool:
-        """Returns whether the function must be called again, since some tensor was replaced."""
-        slots = range(len(self.tensors), len(self.tensors) + len(given))
-        self._grads.keep([tensor for _, tensor in given])
-        for slot, (path, tensor) in zip(slots, given, strict=True):
-            is_variable = tensor.requires_grad and is_float(tensor)
-            self.paths.append(path)
-            self._given.append(tensor)
-            self.tensors.append(self._stand_in(slot, tensor, is_variable))
-            self._ids.update((id(tensor), id(self.tensors[slot])))
-            if is_variable:
-                self.variables.append(slot)
-        has_moved = bool(slots) and self._separate_memory(slots)
-        kept = {slot: Kept(self.tensors[slot]) for slot in slots if is_strided(self.tensors[slot])}
-        self.kept |= kept
-        self._cleanup.callback(lambda: [each.put_back() for each in kept.values()])
-        return has_moved or any(self.tensors[slot] is not self._given[slot] for slot in slots)
-
-    def _stand_in(self, slot: int, tensor: Tensor, is_variable: bool) -> Tensor:
-        if is_variable and not is_strided(tensor):
-            self.forms[slot] = Form(tensor.detach(), self.masked)
-        if tensor.is_inference() or slot in self.forms:
-            return dressed_as(tensor, tensor.detach().clone().requires_grad_(tensor.requires_grad))
-        if not is_variable or (tensor.is_leaf and id(tensor) not in self._ids):
-            return tensor
-        return dressed_as(tensor, tensor.detach().requires_grad_())
-
-    def _separate_memory(self, slots: range) -> bool:
-        """Move each new variable that shares an element. Constants and earlier slots stay."""
-        movable = [slot for slot in self.variables if slot in slots and slot not in self.forms]
-        folded = [slot for slot in movable if overlaps_itself(self.tensors[slot])]
-        for slot in folded:
-            self._move(self.tensors[slot], self.tensors[slot].detach().contiguous())
-        if len(self.tensors) == 1:
-            return bool(folded)
-        last = [self.tensors[slot] for slot in movable]
-        ids = set(map(id, last))
-        first = [each for each in self.tensors if id(each) not in ids and is_strided(each)]
-        shared = [last[n - len(first)] for n in overlapping(first + last) if n >= len(first)]
-        for tensor in shared:
-            self._move(tensor, copy_with_strides(tensor.detach()))
-        return bool(folded or shared)
-
-    def _move(self, tensor: Tensor, memory: Tensor) -> None:
-        self._cleanup.callback(setattr, tensor, "data", tensor.data)
-        tensor.data = memory
-
-    def _keep_reached_results(self, result: Any) -> bool:
-        """Give up the stand-in of a computed input that the function reaches by itself."""
-        computed = {
-            edge_of(self._given[slot]): slot
-            for slot in reversed(self.variables)
-            if not self._given[slot].is_leaf and slot not in self.forms
-        }
-        if not computed:
-            return False
-        reached = computed.keys() & set(edges_behind(tree.tensors_in(result, "").values()))
-        for node, number in reached:
-            slot = computed[node, number]
-            self._move(self._given[slot], self.kept[slot].memory)
-            self.tensors[slot] = self._given[slot]
-            # Its gradient must not flow on to the inputs that it was computed from.
-            self._cleanup.callback(node.register_prehook(_dropping(number)).remove)
-        return bool(reached)
-
     def _undo_state(self) -> None:
-        if hasattr(self, "modules"):  # unless the check was interrupted before it had looked
-            self.modules.rewind()
-            self.random.reset()
-        self._grads.restore()
+        self.modules.rewind()
+        self.random.reset()
         torch.clear_autocast_cache()
 
 
 def copies_of(tensors: Sequence[Tensor]) -> list[Tensor]:
     """Copies that a function may write to, and through which gradients flow."""
     return [with_attributes(each, copy_with_strides(each)) for each in tensors]
-
-
-def _dropping(number: int) -> Callable[[tuple[Any, ...]], tuple[Any, ...]]:
-    return lambda grads: tuple(
-        torch.zeros_like(grad) if position == number and grad is not None else grad
-        for position, grad in enumerate(grads)
-    )

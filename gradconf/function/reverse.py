@@ -173,8 +173,10 @@ class Reverse:
         """Atomic adds reorder a dense sum, but torch repeats rows, where most terms are zero."""
         __tracebackhide__ = True
         outputs = self.subject.outputs
-        for number in range(_REPEATED_ROWS):
-            position = (outputs.size - 1) * number // (_REPEATED_ROWS - 1)
+        evenly = [(outputs.size - 1) * n // (_REPEATED_ROWS - 1) for n in range(_REPEATED_ROWS)]
+        # Rows that are spread evenly would pass over a small output, such as a loss.
+        smallest = sorted((part.size, part.start) for part in outputs.parts if part.size)
+        for position in (*evenly, *(start for _, start in smallest[:_REPEATED_ROWS])):
             spread = self._spread(self._row(position), self._row(position))
             if spread.amount > self._nondet_tol:
                 what = f"backward passes from {outputs.place(position).path}"

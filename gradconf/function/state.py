@@ -70,7 +70,10 @@ class Kept:
         self.storage = storage_of(tensor)
 
     def has_changed(self) -> bool:
-        return not same_values(self.tensor.data, self.values)
+        now, values = self.tensor.data, self.values
+        return (now.dtype, now.device) != (values.dtype, values.device) or not same_values(
+            now, values
+        )
 
     def is_displaced(self) -> bool:
         """Whether `.data` was assigned, or the shape changed in place."""

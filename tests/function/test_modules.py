@@ -209,15 +209,25 @@ def test_a_lazy_module_stays_lazy_and_uses_no_draws(way):
     assert module(leaf(3, 7)).shape == (3, 2) and type(module[0]) is nn.Linear
 
 
+def test_a_function_that_converts_its_module_on_the_way():
+    module = nn.Sequential(nn.Linear(4, 2), nn.BatchNorm1d(2))
+    module[0].weight.grad = torch.ones(2, 4)
+    before = state_of(module)
+    assert gradcheck(lambda x: module.double().eval()(x), leaf(3, 4), strict=True)
+    assert state_of(module) == before and module[0].weight.grad.dtype == torch.float32
+
+
 def test_a_write_by_forward_is_not_blamed_on_backward():
     table, index = nn.Embedding(5, 3, max_norm=1).double(), torch.tensor([0, 3, 3])
     table.weight.data.mul_(9)
     before = state_of(table)
     assert gradcheck(lambda x: x * table(index), leaf(3), check_mutation=True)
+    with gradconf.disable("parameters"):
+        assert gradcheck(lambda x: x * table(index), leaf(3), strict=True)
     try:
         gradcheck(table, index, strict=True)
-    except gradconf.CheckFailed as error:
-        assert error.check == "parameters" and "backward overwrote" not in str(error)
+    except gradconf.CheckFailed as error:  # its rows lie on the edge of the ball: a kink
+        assert error.check == "parameters" and error.cause != "mutation"
     assert state_of(table) == before
 
 

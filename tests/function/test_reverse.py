@@ -62,6 +62,20 @@ def test_a_graph_for_one_use(later, words, options):
         assert gradcheck(func, leaf(40), **options)
 
 
+def test_with_the_check_off_graphs_are_freed_as_in_training():
+    kept = set()
+
+    def backward(x, g):
+        kept.add(torch._C._autograd._get_current_graph_task_keep_graph())
+        return -g
+
+    inputs = (leaf(3), leaf(3, seed=1))
+    with gradconf.settings(**REVERSE_ONLY, check_retain_graph=False):
+        assert gradcheck(lambda x, y: (custom(torch.neg, backward)(x).sin(), x * y), inputs)
+        assert kept == {False}
+        assert gradgradcheck(lambda x, y: (x.sin() * y, x.exp()), inputs)
+
+
 def test_random_numbers_in_backward_are_not_blamed_on_the_graph():
     func = custom(torch.sin, lambda x, g: g * x.cos() * (1 + 1e-4 * torch.rand(())))
     assert failure_of(func, leaf(5)).cause == "nondeterministic"
@@ -98,6 +112,21 @@ def test_atomic_adds_within_a_row_need_the_suggested_tolerance():
     assert error.cause == "nondeterministic"
     suggested = float(str(error).rpartition("nondet_tol=")[2].split()[0])
     assert 1e-16 < suggested < 1e-12
+
+
+def test_the_rows_of_a_small_output_are_repeated_too():
+    gather, weights = _gather(random.Random(0)), leaf(90, seed=1).detach()
+    error = failure_of(lambda x: (x.repeat(50), gather(x) @ weights, x.repeat(50)), leaf(6))
+    assert error.cause == "nondeterministic" and "from output[1]" in str(error)
+
+
+def test_a_gradient_that_cancels_has_the_rounding_of_the_others():
+    gather = _gather(random.Random(0))
+
+    def func(x, shift):
+        return (x + gather(shift).view(15, 6)).log_softmax(0)
+
+    assert "size of rounding" in str(failure_of(func, (leaf(15, 6), leaf(6))))
 
 
 def test_unsteady_rounding_is_reported_by_one_check_only():

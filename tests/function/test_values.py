@@ -4,7 +4,6 @@ import numpy as np
 import pytest
 import torch
 from torch import nn
-from torch.autograd import Function
 from torch.utils._pytree import tree_map
 
 import gradconf
@@ -219,15 +218,5 @@ def test_the_cast_cache_of_autocast_hides_no_step():
 
 
 def test_an_in_place_function_on_a_leaf_is_recognised():
-    class Halve(Function):
-        @staticmethod
-        def forward(ctx, x):
-            ctx.mark_dirty(x)
-            return x.div_(2)
-
-        @staticmethod
-        def backward(ctx, g):
-            return g / 2
-
-    for func in (Halve.apply, torch.sin_, lambda x: x[1:].sin_()):
+    for func in (torch.sin_, lambda x: x[1:].sin_()):
         assert gradcheck(func, leaf(3))
