@@ -2,7 +2,8 @@
 
 import warnings
 from collections.abc import Callable, Collection
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, ExitStack, nullcontext
+from functools import partial
 from time import perf_counter
 
 import torch
@@ -15,9 +16,8 @@ from gradconf.errors import ConfigError, PolicyError
 from gradconf.failure import CheckFailed
 from gradconf.function.interruptions import is_interruption
 from gradconf.policy.gates import Gates
+from gradconf.survey.trials import SETUP, Survey
 from gradconf.turns import own_turn
-
-_SURVEY = Layer({"strict": True}, "--gradconf-survey")
 
 
 def verdict(
@@ -42,20 +42,39 @@ def _verdict(
         settings.check_parameters and gates.allows("parameters")
     )
     checks = gates.admit(settings, inapplicable if may_have else (*inapplicable, "parameters"))
+    survey: AbstractContextManager[None] = nullcontext()
+    if test is not None and test.surveying:
+        run = partial(_failures, request, gates)
+        survey = Survey(test, gates, settings, arguments, run, inapplicable)
     try:
-        if not (checks and _run(request, settings, checks, gates, gates.record)):
-            gates.nothing_to_check(can_wait=raise_exception)
-            return True
+        with survey:
+            if not (checks and _run(request, settings, checks, gates, gates.record)):
+                gates.nothing_to_check(can_wait=raise_exception)
     except CheckFailed as error:
         if raise_exception or error.cause in ("unsupported", "too_large"):
             raise error.with_traceback(None) from error.__cause__  # point at the user's line
         return False
-    if test is not None and test.surveying:
-        above = len(test.project.layers)
-        strict = _with_a_mode(resolve((*layers[:above], _SURVEY, *layers[above:])))
-        checks = [each for each in strict.checks if gates.allows(each) and each not in inapplicable]
-        _run(request, strict, checks, gates, gates.record_survey)
     return True
+
+
+def _failures(
+    request: Request, gates: Gates, settings: Settings, checks: list[str]
+) -> dict[str, Exception]:
+    """One of the survey's runs, which goes on after a failure."""
+    found = {}
+
+    def goes_on(check: str, error: Exception | None, seconds: float) -> bool:
+        if error is not None:
+            found[check] = error
+        return True
+
+    try:
+        _run(request, settings, checks, gates, goes_on)
+    except Exception as error:
+        if is_interruption(error):
+            raise
+        found[SETUP] = error
+    return found
 
 
 def _with_a_mode(settings: Settings) -> Settings:

@@ -25,6 +25,11 @@ class Policy(NamedTuple):
     limits: Mapping[str, float]
     approvals: list[Approval]
 
+    @classmethod
+    def of_defaults(cls) -> "Policy":
+        """What a project would have if it turned approvals on."""
+        return cls(Path(), DEFAULTS, [])
+
     def needs_approval(self, name: str, value: float) -> bool:
         if name == "eps":
             return value not in (self.limits[name], DEFAULTS[name])
@@ -41,7 +46,7 @@ class Policy(NamedTuple):
                     found.append(approval)
         return found
 
-    def enforce(self, settings: Settings, test_id: str) -> list[Approval]:
+    def enforce(self, settings: Settings, test_id: str, *, lenient: bool) -> list[Approval]:
         """Return the approvals that these settings use, or raise for a missing one."""
         used, missing = [], {}
         for name in TOLERANCES:
@@ -51,7 +56,7 @@ class Policy(NamedTuple):
                 used += found
                 if not found:
                     missing[name] = value
-        if missing:
+        if missing and not lenient:
             raise PolicyError(self._request(missing, settings, test_id))
         return used
 
@@ -64,7 +69,8 @@ class Policy(NamedTuple):
         lines += [f"Remove it, or complete this entry in {self.path}:", "", "[[approval]]"]
         lines.append(f"test = {toml_string(literal_pattern(test_id))}")
         lines += [f"{name} = {value!r}" for name, value in missing.items()]
-        return "\n".join([*lines, 'reason = ""', 'approved_by = ""'])
+        advice = "# To see which overrides a whole suite needs: pytest --gradconf-survey"
+        return "\n".join([*lines, 'reason = ""', 'approved_by = ""', "", advice])
 
 
 def load_policy(path: Path) -> Policy:

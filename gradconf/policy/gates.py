@@ -1,6 +1,5 @@
 """What one call may run, after every layer has had its say, and where its outcomes go."""
 
-import json
 from collections.abc import Collection
 from unittest import SkipTest
 
@@ -26,13 +25,15 @@ class Gates:
         self._rules = [each.rule for each in self._expectations] + self._project_rules
         self._only = environment().only
         self._within_noise: set[str] = set()
+        self.has_failed = False  # a check did, and no rule absorbed it
         self.crashing = self._named("crashes")
         self.marked_broken = self._named("broken")
 
     def admit(self, settings: Settings, inapplicable: Collection[str] = ()) -> list[str]:
         """Enforce the policy, and return the checks to run."""
         if self._test and self._ledger and self._ledger.policy:
-            for approval in self._ledger.policy.enforce(settings, self._test.test_id):
+            test, policy = self._test, self._ledger.policy
+            for approval in policy.enforce(settings, test.test_id, lenient=test.surveying):
                 self._ledger.notes[properties.APPROVAL, approval.label] = None
         enabled = [check for check in settings.checks if check not in inapplicable]
         selected = [check for check in enabled if self.allows(check)]
@@ -61,13 +62,15 @@ class Gates:
 
     def record(self, check: str, error: Exception | None, seconds: float) -> bool:
         """Note how a check ended. Returns whether the call goes on."""
-        absorbing = self._absorbing(check, error) if error else []
+        absorbing = self.absorbing(check, error) if error else []
         self._count(check, "passed" if error is None else "broken" if absorbing else "failed")
         if self._ledger:
             self._ledger.seconds[check] += seconds
         for rule in absorbing:
             self._note_known(check, rule)
-        return error is None or bool(absorbing)
+        goes_on = error is None or bool(absorbing)
+        self.has_failed |= not goes_on
+        return goes_on
 
     def note_verdict(self, check: str, route: str, evaluations: int, within_noise: bool) -> None:
         """Note how one comparison of Jacobians was decided. A check may make several."""
@@ -77,15 +80,12 @@ class Gates:
                 self._within_noise.add(check)
                 self._ledger.within_noise[check] += 1
 
-    def record_survey(self, check: str, error: Exception | None, seconds: float) -> bool:
-        """Note how a check would fail under strict, unless that is known. The call goes on."""
-        if error and self._test and self._ledger and not self._absorbing(check, error):
-            cause, operator = getattr(error, "cause", "error"), getattr(error, "operator", None)
-            finding = json.dumps([check, cause, operator, self._test.test_id])
-            self._ledger.notes[properties.SURVEY, finding] = None
-        return True
+    def stop_counting(self) -> None:
+        """The runs that follow are the survey's, and no part of the test's record."""
+        self._ledger = None
 
-    def _absorbing(self, check: str, error: Exception) -> list[Rule]:
+    def absorbing(self, check: str, error: Exception) -> list[Rule]:
+        """The `broken` rules that cover this failure."""
         message = str(error)
         return [r for r in self._rules if r.kind == "broken" and r.absorbs(check, message)]
 

@@ -9,6 +9,7 @@ from gradconf.config.project import Project
 from gradconf.config.stack import Frame, RunningTest
 from gradconf.policy import properties
 from gradconf.policy.approvals import Policy, load_policy
+from gradconf.policy.surveyed import Surveyed
 
 
 class Ledger(Frame):
@@ -21,6 +22,7 @@ class Ledger(Frame):
         self.within_noise: Counter[str] = Counter()  # calls, by check
         self.notes: dict[tuple[str, str], None] = {}  # property names and values, in order
         self.idle_reason: str | None = None
+        self.surveyed: Surveyed | None = None
 
     @cached_property
     def policy(self) -> Policy | None:
@@ -41,6 +43,8 @@ class Ledger(Frame):
         for check, count in self.within_noise.items():
             yield f"{properties.PREFIX}{check}.{properties.WITHIN_NOISE}", count
         yield from self.notes
+        if self.surveyed:
+            yield properties.SURVEY, self.surveyed.to_json()
 
 
 def ledger_of(test: RunningTest) -> Ledger:

@@ -17,7 +17,8 @@ RULE = "gradconf.rule"
 APPROVAL = "gradconf.approval"
 SURVEY = "gradconf.survey"
 UNGOVERNED = "gradconf.ungoverned"  # the project table reached no check of this run
+RAN_DESPITE_SKIP = "gradconf.subtests.passed"  # the test passed, and skipped only subtests
 
 
 def is_ours(name: object) -> bool:
-    return str(name).startswith(PREFIX)
+    return str(name).startswith(PREFIX) and name != RAN_DESPITE_SKIP

@@ -24,7 +24,7 @@ def decorated(a, b=2):
 
 
 def test_defaults_are_torchs_and_strict_adds_its_column():
-    assert resolve(()).checks == ["backward_ad", "undefined_grad"]
+    assert resolve(()).checks == ["backward_ad", "retain_graph", "undefined_grad"]
     with settings(strict=True):
         off = CHECKS.keys() - set(current().checks)
         assert off == {"batched_forward_grad", "second_order", "func", "compile"}
@@ -117,6 +117,18 @@ def test_a_decorated_function_stays_a_function():
     assert (decorated(1), current().atol) == (1e-7, 1e-5)
     assert (decorated.__doc__, str(inspect.signature(decorated))) == ("Its own words.", "(a, b=2)")
     assert copy.deepcopy(decorated) is decorated is pickle.loads(pickle.dumps(decorated))
+
+
+class Holder:
+    @settings(atol=1e-7)
+    @settings(rtol=0.0)
+    def read(self):
+        return current().atol, current().rtol
+
+
+def test_a_bound_method_with_two_decorators_pickles():
+    """Both rest on private attributes of wrapt's proxies."""
+    assert pickle.loads(pickle.dumps(Holder().read))() == (1e-7, 0)
 
 
 def test_marks_do_not_land_on_the_original():

@@ -15,6 +15,7 @@ from gradconf.errors import ConfigError
 from gradconf.policy.approvals import load_policy
 from gradconf.testing.pytest.lifecycle import Lifecycle
 from gradconf.testing.pytest.projects import Projects, named_paths
+from gradconf.testing.pytest.subtests import Subtests
 from gradconf.testing.pytest.summary import Summary
 
 
@@ -58,6 +59,7 @@ def pytest_configure(config: pytest.Config) -> None:
     run.prepare_adoption(())
     config.addinivalue_line("markers", "gradconf(**settings): gradconf settings for this test")
     config.pluginmanager.register(run, "gradconf-run")
+    config.pluginmanager.register(Subtests(), "gradconf-subtests")
     config.pluginmanager.register(Lifecycle(run.projects, surveying), "gradconf-lifecycle")
     config.pluginmanager.register(Summary(config, run.projects, run.adopts), "gradconf-summary")
 

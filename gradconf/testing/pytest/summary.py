@@ -13,10 +13,11 @@ from gradconf.config.project import Project
 from gradconf.errors import ConfigError
 from gradconf.policy import properties
 from gradconf.policy.approvals import Approval
+from gradconf.policy.surveyed import Surveyed
 from gradconf.policy.unused import stale_rules, unused_approvals
+from gradconf.survey.sections import survey_sections
 from gradconf.testing.pytest.extent import Extent
 from gradconf.testing.pytest.projects import Projects
-from gradconf.testing.pytest.survey import survey_lines
 from gradconf.wording import counted, one_line
 
 _SLOWEST = 5
@@ -35,6 +36,9 @@ class _Result(NamedTuple):
         parts = ((name.split("."), value) for name, value in self.notes)
         return {words[1]: value for words, value in parts if words[2:] == [kind]}
 
+    def surveyed(self) -> list[Surveyed]:
+        return [Surveyed.from_json(text) for name, text in self.notes if name == properties.SURVEY]
+
 
 class Summary:
     def __init__(self, config: pytest.Config, projects: Projects, adopts: bool) -> None:
@@ -44,6 +48,7 @@ class Summary:
         self._extent = Extent(config)
         self._results: dict[tuple[str, object], _Result] = {}  # by test and xdist worker
         self._unfinished: set[str] = set()  # tests and files that failed or were skipped
+        self._failed: set[str] = set()
         self._files: dict[str, Path] = {}  # by the first part of a node id
         self._has_run = False
 
@@ -57,6 +62,8 @@ class Summary:
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         if not report.passed:
             self._unfinished.add(report.nodeid)
+        if report.failed:
+            self._failed.add(report.nodeid)
         if report.when == "call":
             self._has_run = True
         if report.when != "teardown":
@@ -161,7 +168,10 @@ class Summary:
             for result in self._results.values()
             for check, seconds in result.figures(properties.SECONDS).items()
         )
-        for seconds, check, result in heapq.nlargest(_SLOWEST, timings):
+        slowest = heapq.nlargest(_SLOWEST, timings)
+        for seconds, check, result in [each for each in slowest if round(each[0], 2)] or slowest[
+            :1
+        ]:
             line = f"{seconds:.2f}s {check} in {one_line(result.nodeid)}"
             if route := result.figures(properties.ROUTE).get(check):
                 evaluations = int(result.figures(properties.EVALUATIONS)[check])
@@ -197,9 +207,13 @@ class Summary:
         if not self._results:
             nothing = "No gradconf check ran. For torch's gradcheck, add --gradconf-adopt."
             yield "gradconf survey", [nothing]
-        for _, results in self._by_project():
-            records = [v for each in results for name, v in each.notes if name == properties.SURVEY]
-            yield "gradconf survey", survey_lines(records)
+        for project, results in self._by_project():
+            tests = [
+                surveyed if result.nodeid in self._failed else surveyed.of_a_passing_test()
+                for result in results
+                for surveyed in result.surveyed()
+            ]
+            yield from survey_sections(tests, project, self._adopts)
 
 
 def _may_serve_a_comparison(approval: Approval, root: Path) -> bool:
