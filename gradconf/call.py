@@ -58,7 +58,6 @@ class Call:
         self.subject = subject = Subject(self.binding, settings.eps)
         subject.single_use = self.binding.frees_graphs = not settings.check_retain_graph
         self.derivatives = Derivatives(subject, settings)
-        self.tolerance = self.derivatives.tolerance
         self.reverse = Reverse(subject, settings.nondet_tol)
         self.draws = Draws(subject.inputs.device, stream=2)
 

@@ -6,6 +6,8 @@ from torch.autograd.gradcheck import GradcheckError as GradcheckError
 
 Cause = Literal[
     "wrong_gradient",
+    "wrong_output",
+    "by_design",
     "mutation",
     "nondeterministic",
     "vacuous",

@@ -11,7 +11,7 @@ import torch
 from gradconf.call import Call, Request
 from gradconf.checks import load
 from gradconf.config import stack
-from gradconf.config.fields import CHECKS, NEEDS, Layer, Settings, resolve
+from gradconf.config.fields import CHECKS, NEEDS, Layer, Settings, resolve, with_a_mode
 from gradconf.errors import ConfigError, PolicyError
 from gradconf.failure import CheckFailed
 from gradconf.function.interruptions import is_interruption
@@ -35,7 +35,7 @@ def _verdict(
     test = stack.running_test()
     frames = stack.frames_of(test)
     layers = (*stack.layers_of(test, frames), arguments)
-    settings = _with_a_mode(resolve(layers))
+    settings = with_a_mode(resolve(layers))
     gates = Gates(test, frames)
     # Only a call shows whether a plain function has parameters, so none are reported unchecked.
     may_have = isinstance(request.func, torch.nn.Module) or (
@@ -77,19 +77,6 @@ def _failures(
     return found
 
 
-def _with_a_mode(settings: Settings) -> Settings:
-    """Turning reverse mode off asks for forward mode, unless that is turned off too."""
-    if settings.check_backward_ad or settings.check_forward_ad:
-        return settings
-    source = f"check_backward_ad=False, from {settings.source('check_backward_ad')}"
-    if "check_forward_ad" in settings.changes():
-        raise ConfigError(
-            f"no mode is left to check: {source}; check_forward_ad=False, from "
-            f"{settings.source('check_forward_ad')}. Turn one of the two on"
-        )
-    return resolve((*settings.layers, Layer({"check_forward_ad": True}, source)))
-
-
 def _run(
     request: Request,
     settings: Settings,
@@ -114,6 +101,9 @@ def _run(
             if NEEDS.get(check) in missing:
                 continue
             error = _attempt(check, call)
+            while call.derivatives.verdicts:
+                shown = call.derivatives.verdicts.pop()
+                gates.note_verdict(check, shown.route, shown.evaluations, shown.within_noise)
             if not goes_on(check, error, perf_counter() - started):
                 assert error is not None
                 raise error

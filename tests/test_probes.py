@@ -9,7 +9,7 @@ import torch
 import gradconf
 from gradconf import gradcheck, gradgradcheck
 from gradconf.function.draws import Draws
-from gradconf.numerics import bound, progress
+from gradconf.jacobian import bound, progress
 from tests.benchmarks.faults import KINDS, plant
 from tests.benchmarks.workloads import WORKLOADS
 from tests.functions import (

@@ -80,9 +80,11 @@ class Settings:
     atol: float = _setting(TOLERANCE, 1e-5)
     rtol: float = _setting(TOLERANCE, 1e-3)
     nondet_tol: float = _setting(TOLERANCE, 0.0)
+    reference_factor: float = _setting(TOLERANCE, 3.0)
     masked: bool = _setting(FLAG, False)
     use_probes: bool = _setting(FLAG, True)
     max_jacobian_entries: int = _setting(COUNT, 2**26)
+    max_passes: int = _setting(COUNT, 2**16)
     compile_backend: str = _setting(NAME, "aot_eager")
 
     layers: tuple[Layer, ...] = field(default=(), repr=False, compare=False)
@@ -118,7 +120,7 @@ NEEDS: dict[str, str] = {
     name: needs for name, key in CHECKS.items() if (needs := _DECLARED[key].metadata["needs"])
 }
 _PREREQUISITES = [(CHECKS[name], CHECKS[needs]) for name, needs in NEEDS.items()]
-TOLERANCES = ("eps", "atol", "rtol", "nondet_tol")
+TOLERANCES = ("eps", "atol", "rtol", "nondet_tol", "reference_factor")
 
 
 def make_layer(changes: Mapping[str, object], source: str) -> Layer:
@@ -173,6 +175,19 @@ def resolve(layers: tuple[Layer, ...]) -> Settings:
         if values[dependent] and not values[prerequisite]:
             return resolve((*layers, _reconcile(layers, dependent, prerequisite)))
     return resolved
+
+
+def with_a_mode(settings: Settings) -> Settings:
+    """Turning reverse mode off asks for forward mode, unless that is turned off too."""
+    if settings.check_backward_ad or settings.check_forward_ad:
+        return settings
+    source = f"check_backward_ad=False, from {settings.source('check_backward_ad')}"
+    if "check_forward_ad" in settings.changes():
+        raise ConfigError(
+            f"no mode is left to check: {source}; check_forward_ad=False, from "
+            f"{settings.source('check_forward_ad')}. Turn one of the two on"
+        )
+    return resolve((*settings.layers, Layer({"check_forward_ad": True}, source)))
 
 
 def _reconcile(layers: tuple[Layer, ...], dependent: str, prerequisite: str) -> Layer:

@@ -78,13 +78,13 @@ class Reverse:
         cotangents = subject.outputs.split(weights.clone())  # a faulty backward may write to them
         return subject.flatten_gradients(subject.pull_back(self.graph(), cotangents))
 
-    def product(self, output: int, weights: Tensor, *, twice: bool = False) -> Tensor:
+    def product(self, output: int, weights: Tensor) -> Tensor:
         """`weights @ J`, with weights over the elements of one output."""
         __tracebackhide__ = True
         _ = self.first
         return self._product(output, weights)
 
-    def row(self, position: int, *, twice: bool = False) -> Tensor:
+    def row(self, position: int) -> Tensor:
         __tracebackhide__ = True
         _ = self.first
         return self._row(position)

@@ -217,7 +217,8 @@ def test_an_overwritten_input_is_never_called_nondeterministic():
     ],
 )
 def test_nonzero_grad(func, size):
-    assert rejected("nonzero_grad", func, leaf(size)).cause == "vacuous"
+    with gradconf.settings(atol=1e-5):
+        assert rejected("nonzero_grad", func, leaf(size)).cause == "vacuous"
 
 
 def test_nonzero_grad_accepts_what_could_have_failed():

@@ -1,0 +1,1 @@
+"""Deciding whether a Jacobian is right: plan, probe, locate, judge."""

@@ -1,0 +1,42 @@
+"""How unlikely small residuals are if a wrong entry exists. docs/probes.md derives this."""
+
+from bisect import insort
+from math import comb, log
+
+from gradconf.function.draws import GRAIN
+from gradconf.jacobian.verdict import Route
+
+MISS = 1e-6  # the chance that a wrong entry is declared right, over all routes together
+# Nearly every pass comes from the first route, where each factor of two in the budget counts.
+SHARES: dict[Route, float] = {
+    "probes": 0.9,
+    "probes within the tolerance": 0.05,
+    "ladders of steps": 0.05,
+}
+
+
+def chance(residual: float) -> float:
+    """The most often that one probe leaves so small a residual, in units of a wrong entry."""
+    ratio = 4 * residual
+    if not ratio < 1:
+        return 1.0
+    return min(1.0, (ratio * (1 - log(ratio)) if ratio else 0.0) + 2 * GRAIN)
+
+
+class Evidence:
+    """The probes of one route so far. It may be asked after each one."""
+
+    def __init__(self, route: Route) -> None:
+        self._miss = MISS * SHARES[route]
+        self._chances: list[float] = []
+        self.is_enough = False
+
+    def add(self, chance: float) -> None:
+        insort(self._chances, chance)
+        total = len(self._chances)
+        # The budget is shared among all the totals and ranks at which we might have stopped.
+        self.is_enough |= any(
+            comb(total, rank) * self._chances[rank - 1] ** rank
+            <= self._miss / (total * (total - 1) ** 2)
+            for rank in range(2, total + 1)
+        )

@@ -1,0 +1,293 @@
+"""Probes for noisy functions: each row gets its own step, and is held to its own noise."""
+
+from collections.abc import Iterator
+from math import inf, sqrt
+
+import torch
+from torch import Tensor
+
+from gradconf.function.draws import Draws
+from gradconf.jacobian.bound import Evidence, chance
+from gradconf.jacobian.locate import Search
+from gradconf.jacobian.modes import SUSPECT, Jacobian, Probe, Residual
+from gradconf.jacobian.sizes import aiming, finest_aim, typical_slopes, value_of
+from gradconf.jacobian.tolerance import RESOLVED, Size, Tolerance, typical_entry
+from gradconf.jacobian.verdict import Verdict
+from gradconf.oracles.differences import Differences, for_rows
+from gradconf.oracles.ladder import measure
+from gradconf.oracles.line import Line
+from gradconf.oracles.precision import MARGIN
+from gradconf.oracles.stencils import BOTH_SIDES, ONE_SIDE, Estimate
+
+ROUNDS = 2  # directions that must each agree: two errors that cancel in one do so by chance
+_MOST_ROUNDS = 16
+_PROMISING = 0.25  # a mean chance at which the bound is met within the most rounds
+_MOST_SEARCHES = 3  # that find nothing. Each takes some hundred evaluations.
+_NEGLIGIBLE = 1 / 64  # of a fault: a smaller residual is not worth a search
+_SUMS = 16  # spacings by which autograd's own sums are rounded
+# Backward passes often borrow a float32 constant or series. No step reveals that error.
+_APPROXIMATION = torch.finfo(torch.float32).eps
+_LOUD_ROW = 25  # a dense slope adds up many entries, so only this part of it earns rtol
+
+
+class Measurements:
+    """Dense directions with their slopes, which both modes use."""
+
+    def __init__(self, differences: Differences, tolerance: Tolerance, columns: range) -> None:
+        self._differences = differences
+        self._tolerance = tolerance
+        self._columns = columns
+        self._draws = Draws(differences.subject.inputs.device, stream=7)
+        self._kept: dict[tuple[bool, int], tuple[Line, Estimate]] = {}
+        self.slopes = [0.0] * len(differences.subject.outputs.parts)  # typical, for each output
+
+    def turns(self) -> Iterator[bool]:
+        """Whether the inputs move to one side: those that are near an edge do, on their own."""
+        cramped = self._cramped()
+        inside = cramped[self._columns.start : self._columns.stop] if cramped is not None else None
+        if inside is None or not inside.all():
+            yield False
+        if inside is not None and inside.any():
+            yield True
+
+    def get(self, one_sided: bool, number: int, only: Tensor | None) -> tuple[Line, Estimate]:
+        __tracebackhide__ = True
+        if (one_sided, number) in self._kept:
+            return self._kept[one_sided, number]
+        differences, grid = self._differences, self._differences.precision.grid
+        direction = self._draws.direction(differences.subject.inputs, self._columns)
+        direction = (direction / grid).round_().mul_(grid).mul_(differences.room.scales)
+        if (cramped := self._cramped()) is not None and one_sided:
+            direction = direction.abs_().mul_(differences.room.away).mul_(cramped)
+        elif cramped is not None:
+            direction.masked_fill_(cramped, 0)
+        line = Line(differences, direction, ONE_SIDE if one_sided else BOTH_SIDES)
+        found = line, self.along(line, only)
+        if number < ROUNDS:
+            self._kept[one_sided, number] = found
+            self.slopes = [*map(max, self.slopes, typical_slopes(differences, found[1]))]
+        return found
+
+    def clean_side(self, line: Line, only: Tensor) -> Estimate:
+        """For rows with a kink just to one side of the inputs, the slope on the other."""
+        __tracebackhide__ = True
+        ahead, behind = (
+            self.along(Line(self._differences, side * line.direction, ONE_SIDE), only)
+            for side in (1, -1)
+        )
+        return ahead.or_better(Estimate(-behind.slope, behind.error))
+
+    def along(self, line: Line, only: Tensor | None) -> Estimate:
+        """For all rows. Those that `only` leaves out get an infinite error."""
+        __tracebackhide__ = True
+        differences, outputs = self._differences, self._differences.subject.outputs
+        aim = aiming(
+            differences, differences.precision.aim, finest_aim(differences, self._tolerance)
+        )
+        if only is None:
+            found = measure(line, aim).estimate
+        else:
+            found, rows = Estimate(outputs.zeros(), outputs.zeros() + inf), only.nonzero()[:, 0]
+
+            def aim_of_rows(estimate: Estimate) -> Tensor:
+                found.slope[rows], found.error[rows] = estimate
+                return aim(found)[rows]
+
+            found.slope[rows], found.error[rows] = measure(line, aim_of_rows, rows).estimate
+        line.forget()
+        return Estimate(found.slope.nan_to_num_(0, 0, 0), found.error)
+
+    def _cramped(self) -> Tensor | None:
+        return self._differences.room.cramped(self._differences.precision.dense_reach)
+
+
+class CarefulProbes:
+    """One mode against the measurements. `by_norm` applies the tolerance to groups of rows."""
+
+    def __init__(
+        self,
+        jacobian: Jacobian,
+        tolerance: Tolerance,
+        search: Search,
+        measurements: Measurements,
+        columns: range,
+        *,
+        by_norm: bool,
+    ) -> None:
+        self._jacobian = jacobian
+        self._differences = jacobian.differences
+        self._tolerance = tolerance
+        self._search = search
+        self.measurements = measurements
+        self._columns = columns
+        self._by_norm = by_norm
+        self._draws = Draws(jacobian.subject.inputs.device, stream=8)
+        self._searches = 0
+        self.problem: Verdict | None = None  # the worst that a judged entry has shown
+        self.unexplained = False  # a residual stands clear of its noise, yet no entry is wrong
+        self.unresolved = False  # some row stays under its noise
+        self._noisiest: tuple[int, Line] | None = None
+        self.errors = jacobian.subject.outputs.zeros()  # for each row, the least in the worse turn
+
+    @property
+    def found_a_bug(self) -> bool:
+        return self.problem is not None and self.problem.is_bug
+
+    def prove(self, *, insist: bool) -> bool:
+        """Whether the miss bound is met. `insist` goes on while it is in reach."""
+        __tracebackhide__ = True
+        proven = True
+        for one_sided in self.measurements.turns():
+            proven &= self._turn(one_sided, insist and proven)
+            if self.found_a_bug:
+                return False
+        return proven
+
+    def judge_the_noise(self) -> None:
+        __tracebackhide__ = True
+        if self._noisiest is not None and not self.found_a_bug:
+            self._note(self._search.at_noise(*self._noisiest))
+
+    def compare(
+        self, line: Line, estimate: Estimate, usable: Tensor, weights: Tensor | None = None
+    ) -> float:
+        """The largest residual, in units of a fault. Rows that had to be judged leave `usable`."""
+        __tracebackhide__ = True
+        probe, worst = self._probe(line, estimate, weights), 0.0
+        while usable.any():
+            for residual in self._jacobian.residuals(probe, usable):
+                worst = max(worst, residual.size)
+                if not _is_noise(residual):
+                    row = self._follow(line, probe, residual)
+                    if self.found_a_bug or self.unexplained:
+                        return inf
+                    if row is not None:
+                        usable[row], worst = False, inf
+                        break
+            else:
+                break
+        return worst
+
+    def units(self) -> Tensor:
+        differences, subject = self._differences, self._jacobian.subject
+        units = []
+        for output, part in enumerate(subject.outputs.parts):
+            size = self._size(output)
+            norm = size.typical * sqrt(part.size)
+            size = size._replace(typical=typical_entry(norm, part.size, len(self._columns)))
+            atol = self._tolerance.atol_for(size, differences.own.roundoff)
+            if not differences.precision.is_double:
+                atol = RESOLVED * size.typical or atol
+            elif self._tolerance.follows_scale and size.typical:
+                atol = min(atol, self._tolerance.atol * size.typical)
+            units.append(subject.smallest_fault(atol) or torch.finfo(torch.float32).tiny)
+        return for_rows(subject.outputs, units)
+
+    def _turn(self, one_sided: bool, insist: bool) -> bool:
+        __tracebackhide__ = True
+        evidence = Evidence("ladders of steps")
+        chances: list[float] = []
+        least = self.errors + inf
+        unseen, is_idle = least == inf, False
+        for number in range(_MOST_ROUNDS):
+            promising = insist and sum(chances) <= _PROMISING * len(chances)
+            everything = number < ROUNDS or promising
+            if not everything and (is_idle or not unseen.any()):
+                break
+            line, estimate = self.measurements.get(
+                one_sided, number, None if everything else unseen
+            )
+            usable = self._resolved(estimate)
+            is_whole = bool(usable.all())
+            worst = self.compare(line, estimate, usable)
+            if self.found_a_bug or self.unexplained:
+                return False
+            is_idle = not (unseen & usable).any()
+            unseen &= ~usable
+            least = least.minimum(estimate.error)
+            chances.append(chance(worst * (1 + one_sided)) if is_whole else 1.0)
+            evidence.add(chances[-1])
+            if evidence.is_enough and self._differences.precision.is_double:
+                return True
+        if unseen.any():
+            self._last_look(one_sided, unseen, least)
+        self.errors = self.errors.maximum(least)
+        return False
+
+    def _last_look(self, one_sided: bool, unseen: Tensor, least: Tensor) -> None:
+        """At rows that no direction has resolved. Updates their `least` errors."""
+        __tracebackhide__ = True
+        line, estimate = self.measurements.get(one_sided, 0, None)
+        self._noisiest = self._noisiest or (int(least.masked_fill(~unseen, -1).argmax()), line)
+        # Noise that keeps a row from passing may still let a gross fault show.
+        self.compare(line, estimate, unseen & (estimate.error < inf))
+        self.unexplained = False
+        if not one_sided and not self.found_a_bug:
+            estimate = self.measurements.clean_side(line, unseen)
+            usable = self._resolved(estimate)
+            if (usable == unseen).all() and self._agree(line, estimate, usable):
+                torch.minimum(least, estimate.error, out=least)
+                return
+        self.unresolved = True
+
+    def _agree(self, line: Line, estimate: Estimate, usable: Tensor) -> bool:
+        __tracebackhide__ = True
+        residuals = self._jacobian.residuals(self._probe(line, estimate, None), usable)
+        return all(map(_is_noise, residuals))
+
+    def _probe(self, line: Line, estimate: Estimate, weights: Tensor | None) -> Probe:
+        outputs = self._jacobian.subject.outputs
+        typical = for_rows(outputs, self.measurements.slopes)
+        rounding = _SUMS * self._differences.precision.roundoff * (estimate.slope.abs() + typical)
+        estimate = Estimate(estimate.slope, estimate.error + rounding)
+        weights = self._draws.vector(outputs.size) if weights is None else weights
+        return Probe(line.direction, estimate, self.units(), weights)
+
+    def _size(self, output: int) -> Size:
+        slope = self.measurements.slopes[output]
+        return Size(slope, slope, value_of(self._differences, output))
+
+    def _resolved(self, estimate: Estimate) -> Tensor:
+        """The rows whose error is small enough for agreement to mean something."""
+        differences, outputs = self._differences, self._jacobian.subject.outputs
+        magnitude = estimate.slope.abs() / _LOUD_ROW
+        blurs = [
+            self._tolerance.blur(outputs.of(part, magnitude), self._size(output), differences)
+            for output, part in enumerate(outputs.parts)
+        ]
+        blur = torch.cat(blurs)
+        if differences.precision.is_double:
+            return MARGIN * estimate.error <= blur
+        if self._tolerance.is_tight:
+            return estimate.error <= blur
+        return estimate.error <= blur.maximum(RESOLVED * estimate.slope.abs())
+
+    def _follow(self, line: Line, probe: Probe, residual: Residual) -> int | None:
+        """Search a residual. Returns a row that is not wrong, if the others must be tried again."""
+        __tracebackhide__ = True
+        slopes = probe.estimate.slope[residual.rows].abs()
+        slopes += for_rows(self._jacobian.subject.outputs, self.measurements.slopes)[residual.rows]
+        allowed = _APPROXIMATION * slopes
+        if self._by_norm:
+            allowed += self._tolerance.rtol * slopes
+            allowed += 0 if self._tolerance.follows_scale else self._tolerance.atol
+        room = float((allowed / probe.unit[residual.rows]).norm()) + self._by_norm
+        is_tolerable = residual.size <= SUSPECT * (residual.noise + room)
+        if self._searches >= (1 if is_tolerable else _MOST_SEARCHES):
+            self.unexplained = not is_tolerable
+            return None
+        self._searches += 1
+        row = self._search.row_of(probe, residual.rows)
+        if isinstance(row, Verdict):
+            self._note(row)
+            return None
+        self._note(self._search.in_row(row, line, float(probe.estimate.slope[row])))
+        return None if is_tolerable else row
+
+    def _note(self, verdict: Verdict | None) -> None:
+        if verdict is not None and (self.problem is None or verdict.rank < self.problem.rank):
+            self.problem = verdict
+
+
+def _is_noise(residual: Residual) -> bool:
+    return residual.size <= SUSPECT * residual.noise + _NEGLIGIBLE

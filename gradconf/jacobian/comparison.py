@@ -1,0 +1,232 @@
+"""The plan: comparing a mode's Jacobian with finite differences, by the cheapest route."""
+
+from math import inf
+from typing import NamedTuple
+
+import torch
+
+from gradconf.function.once import once
+from gradconf.jacobian.careful import CarefulProbes, Measurements
+from gradconf.jacobian.groups import Groups
+from gradconf.jacobian.judge import Judge
+from gradconf.jacobian.linearity import try_in_pieces
+from gradconf.jacobian.locate import Search
+from gradconf.jacobian.modes import Jacobian
+from gradconf.jacobian.quick import MOST_PROBES, Allowance, QuickProbes
+from gradconf.jacobian.sizes import Sizes
+from gradconf.jacobian.sweep import sweep
+from gradconf.jacobian.tolerance import Tolerance
+from gradconf.jacobian.verdict import Entry, Route, Shown, Unresolved, Verdict, Work
+from gradconf.oracles.differences import Differences
+
+# Costs, in passes through the function.
+_TWO_PROBES = 9
+_ONE_PROBE = 3
+_ONE_LADDER = 10
+_ONE_SEARCH = 300  # ladders of steps and a search, which may well leave a sweep to do
+_FAST_MODE_SWEEP = 2**10  # about as much as three searches
+_LONG_SWEEP = 2**14  # seconds for a small function; beyond it, a small measured noise is accepted
+_FEW_ROWS = 8  # whose whole rows are computed to weight the inputs
+
+
+class Limits(NamedTuple):
+    entries: int
+    passes: int
+    fast_mode: bool
+
+
+class Comparison:
+    """For one range of inputs. What it measures serves both modes."""
+
+    def __init__(
+        self,
+        differences: Differences,
+        tolerance: Tolerance,
+        sizes: Sizes,
+        columns: range,
+        limits: Limits,
+    ) -> None:
+        self._differences = differences
+        self._subject = differences.subject
+        self._tolerance = tolerance
+        self._sizes = sizes
+        self._columns = columns
+        self._limits = limits
+
+    def verify(self, jacobian: Jacobian) -> Verdict:
+        __tracebackhide__ = True
+        before = self._subject.binding.evaluations
+        verdict = self._unless_trivial() or self._root_of(jacobian, self._decide(jacobian))
+        if verdict.within_noise and self._differences.own.is_half:
+            # Its noise is as large as a fault worth finding, so agreement means too little.
+            verdict = verdict._replace(shown=Shown.IMPRECISE, detail=Unresolved(0, 0, inf))
+        return verdict._replace(evaluations=self._subject.binding.evaluations - before)
+
+    def search(self, jacobian: Jacobian) -> Verdict | None:
+        """A failure, if dense probes lead to one. `None` proves nothing."""
+        __tracebackhide__ = True
+        if verdict := self._unless_trivial():
+            return None if verdict.passed else verdict
+        probes = self._careful(jacobian)
+        probes.prove(insist=False)
+        probes.judge_the_noise()
+        return probes.problem and self._root_of(jacobian, probes.problem)
+
+    def work(self, jacobian: Jacobian) -> Work:
+        """What the full Jacobian would take."""
+        differences, width = self._differences, len(self._columns)
+        at_one_step = differences.precision.is_double or differences.eps is not None
+        passes = width * (2 if at_one_step else _ONE_LADDER) + len(jacobian.span(self._columns))
+        return Work(width * self._subject.outputs.size, passes)
+
+    def affords(self, work: Work) -> bool:
+        return work.entries <= self._limits.entries and work.passes <= self._limits.passes
+
+    def _unless_trivial(self) -> Verdict | None:
+        value, left_out = self._subject.value, self._differences.left_out
+        if not len(self._columns) * len(value):
+            return Verdict(Shown.PROVEN, route="no entries")
+        if not self._differences.magnitude < inf and value.isnan().any():
+            return Verdict(Shown.NOT_FINITE, int(value.isnan().nonzero()[0]))
+        if left_out is not None and (row := self._differences.infinite_by_accident()) is not None:
+            return Verdict(Shown.NOT_FINITE, row)
+        return None
+
+    def _may_sweep(self, jacobian: Jacobian, up_to: float = inf) -> bool:
+        work = self.work(jacobian)
+        up_to = min(up_to, _FAST_MODE_SWEEP if self._limits.fast_mode else inf)
+        return self.affords(work) and work.passes <= up_to
+
+    def _decide(self, jacobian: Jacobian) -> Verdict:
+        __tracebackhide__ = True
+        differences = self._differences
+        if differences.own.is_double and not self._may_sweep(jacobian, _TWO_PROBES):
+            if route := self._proven_quickly(jacobian):
+                return self._if_linear(jacobian, Verdict(Shown.PROVEN, route=route))
+        elif not differences.own.is_double:
+            differences.look_for_casts()
+        has_one_step = differences.precision.is_double or differences.eps is not None
+        if has_one_step and self._may_sweep(jacobian, _ONE_SEARCH):
+            return self._sweep(jacobian)
+        return self._decide_carefully(jacobian)
+
+    def _proven_quickly(self, jacobian: Jacobian) -> Route | None:
+        __tracebackhide__ = True
+        budget = MOST_PROBES
+        if self._may_sweep(jacobian):  # spend no more than half of what the sweep would take
+            budget = min(budget, max(3, self.work(jacobian).passes // (2 * _ONE_PROBE)))
+        if self._quick.prove(jacobian, budget):
+            return "probes"
+        if (
+            self._may_sweep(jacobian, _ONE_SEARCH)
+            or (allowance := self._allowance(jacobian)) is None
+        ):
+            return None
+        again = QuickProbes(self._differences, self._tolerance, self._columns, allowance)
+        return "probes within the tolerance" if again.prove(jacobian, budget) else None
+
+    def _allowance(self, jacobian: Jacobian) -> Allowance | None:
+        """What `rtol` leaves room for: a common factor, and with few outputs each entry's own."""
+        __tracebackhide__ = True
+        closest, rtol = self._quick.closest, self._tolerance.rtol
+        if closest is None or self._differences.inner is not None:
+            return None
+        _, gain, units = closest
+        if not abs(gain - 1) < min(rtol, 1 / 2):
+            return None
+        weights, by_rows, height = None, jacobian.by_rows(), self._subject.outputs.size
+        if by_rows is not None and height <= _FEW_ROWS and units.least:
+            least = torch.stack([by_rows.row(row).abs_() for row in range(height)]).amin(0)
+            spare = (rtol - abs(gain - 1)) / (1 + rtol) * least / units.least
+            weights = spare.add_(1).log2_().floor_().neg_().exp2_()  # powers of two, to add exactly
+        return Allowance(units, gain, weights)
+
+    def _decide_carefully(self, jacobian: Jacobian) -> Verdict:
+        __tracebackhide__ = True
+        differences = self._differences
+        probes = self._careful(jacobian)
+        owes_a_sweep = differences.own.is_double and self._may_sweep(jacobian, _LONG_SWEEP)
+        if probes.prove(insist=owes_a_sweep and differences.precision.is_double):
+            return self._if_linear(jacobian, Verdict(Shown.PROVEN, route="ladders of steps"))
+        unresolved = None
+        if not (probes.found_a_bug or owes_a_sweep or probes.unexplained):
+            before = self._subject.binding.evaluations
+            unresolved = Groups(jacobian, probes, self._columns).examine()
+            used_groups = self._subject.binding.evaluations > before
+            route: Route = "groups of inputs" if used_groups else "ladders of steps"
+        else:
+            route = "ladders of steps"
+        if not probes.found_a_bug and not owes_a_sweep:
+            probes.judge_the_noise()
+        problem = probes.problem
+        if problem is not None and problem.is_bug:
+            return problem._replace(route=route)
+
+        is_kinked = problem is not None and problem.shown is Shown.KINK
+        agrees = not (probes.unexplained or is_kinked or owes_a_sweep)
+        is_coarse = not differences.precision.is_double
+        passed = Verdict(Shown.WITHIN_NOISE, route=route)
+        if agrees and not probes.unresolved and not (is_coarse and unresolved):
+            return self._if_linear(jacobian, passed)
+        # Where single rows stay under the noise, each input's gradient as a whole may not.
+        as_wholes = (
+            agrees and not unresolved and (not differences.own.is_double or self._limits.fast_mode)
+        )
+        if (
+            self._may_sweep(jacobian, inf if not agrees else _LONG_SWEEP) and not is_kinked
+        ) or owes_a_sweep:
+            verdict = self._sweep(jacobian)
+            if verdict.shown is not Shown.IMPRECISE or not as_wholes:
+                return verdict
+        if as_wholes:
+            return self._if_linear(jacobian, passed)
+        if problem is None and (unresolved or self._limits.fast_mode):
+            problem = Verdict(Shown.IMPRECISE, unresolved)
+        undecided = problem or Verdict(Shown.TOO_LARGE, self.work(jacobian))
+        return self._if_linear(jacobian, undecided._replace(route=route))
+
+    def _sweep(self, jacobian: Jacobian) -> Verdict:
+        __tracebackhide__ = True
+        judge = Judge(jacobian, self._tolerance, self._sizes)
+        verdict = sweep(jacobian, self._sizes, judge, self._columns)
+        verdict = verdict._replace(route="the full Jacobian")
+        return verdict if verdict.is_bug else self._if_linear(jacobian, verdict)
+
+    def _if_linear(self, jacobian: Jacobian, verdict: Verdict) -> Verdict:
+        __tracebackhide__ = True
+        found = try_in_pieces(jacobian, self._sizes, self._columns)
+        return found._replace(route=verdict.route) if found else verdict
+
+    def _root_of(self, jacobian: Jacobian, verdict: Verdict) -> Verdict:
+        """An infinite slope or value spreads NaN over entries that are not at fault."""
+        __tracebackhide__ = True
+        entry = verdict.detail
+        if not verdict.is_bug or not isinstance(entry, Entry):
+            return verdict
+        if all(abs(each) < inf for each in entry.analytical):
+            return verdict
+        if (left_out := self._differences.left_out) is not None:
+            return verdict._replace(shown=Shown.NOT_FINITE, detail=int(left_out.nonzero()[0]))
+        search = Search(jacobian, self._tolerance, self._sizes)
+        for one_sided in self._measurements.turns():
+            line, estimate = self._measurements.get(one_sided, 0, None)
+            found = search.at_noise(int(estimate.error.argmax()), line)
+            if found is not None and found.shown is Shown.KINK:
+                return found._replace(route=verdict.route)
+        return verdict
+
+    def _careful(self, jacobian: Jacobian) -> CarefulProbes:
+        search = Search(jacobian, self._tolerance, self._sizes)
+        by_norm = self._limits.fast_mode or not self._differences.own.is_double
+        by_norm = by_norm and not self._may_sweep(jacobian, _FAST_MODE_SWEEP)
+        given = (jacobian, self._tolerance, search, self._measurements, self._columns)
+        return CarefulProbes(*given, by_norm=by_norm)
+
+    @once
+    def _quick(self) -> QuickProbes:
+        return QuickProbes(self._differences, self._tolerance, self._columns)
+
+    @once
+    def _measurements(self) -> Measurements:
+        self._differences.look_for_casts()
+        return Measurements(self._differences, self._tolerance, self._columns)

@@ -1,0 +1,154 @@
+"""From a direction along which something differs, down to one entry, by halving."""
+
+from collections.abc import Callable
+from math import inf, isnan
+
+import torch
+from torch import Tensor
+
+from gradconf.jacobian.judge import Judge
+from gradconf.jacobian.linearity import disagreement
+from gradconf.jacobian.modes import Jacobian, Probe
+from gradconf.jacobian.sizes import Sizes
+from gradconf.jacobian.tolerance import GROSS, Tolerance
+from gradconf.jacobian.verdict import Region, Shown, Verdict
+from gradconf.oracles.ladder import measure, over_the_stairs
+from gradconf.oracles.line import Line
+from gradconf.oracles.precision import MARGIN
+from gradconf.oracles.stencils import BOTH_SIDES, Estimate
+
+_CONCENTRATED = 0.75  # a half with this share of a residual holds the fault; an even split has 0.5
+_SHARPNESS = 64  # a residual is measured to this part of itself, to tell which half holds it
+
+# From the positions of some inputs: how much of what is sought they hold, and its error.
+Gauge = Callable[[Tensor], tuple[float, float]]
+
+
+class Search:
+    def __init__(self, jacobian: Jacobian, tolerance: Tolerance, sizes: Sizes) -> None:
+        self._jacobian = jacobian
+        self._differences = jacobian.differences
+        self._tolerance = tolerance
+        self._sizes = sizes
+        self.judge = Judge(jacobian, tolerance, sizes)
+
+    def row_of(self, probe: Probe, rows: Tensor) -> int | Verdict:
+        """The row that a residual leads to, unless its halves do not add up to it."""
+        __tracebackhide__ = True
+        by_rows = self._jacobian.by_rows()
+        if by_rows is None or len(rows) == 1:
+            return int(rows[0])
+        whole, least = by_rows.share(probe, rows), float(probe.unit.min())
+        while len(rows) > 1:
+            halves = rows.chunk(2)
+            shares = [by_rows.share(probe, *pair) for pair in zip(halves, (1, -1), strict=True)]
+            scaled = [each * least for each in shares]
+            found = disagreement(by_rows, self._sizes, whole * least, scaled, len(rows), "halves")
+            if found is not None:
+                return found
+            pairs = zip(halves, shares, strict=True)
+            rows, whole = max(pairs, key=lambda pair: abs(by_rows.difference(probe, *pair)))
+        return int(rows[0])
+
+    def in_row(self, row: int, line: Line, slope: float) -> Verdict | None:
+        """Follow the difference between autograd and `slope`, and judge where it ends."""
+        __tracebackhide__ = True
+        along = self._jacobian.along(row)
+        residual = along(line.direction) - slope
+        aim = abs(residual) / _SHARPNESS if abs(residual) < inf else inf
+
+        def gauge(positions: Tensor) -> tuple[float, float]:
+            part = _part_of(line, positions)
+            analytical = along(part.direction)
+            if not abs(residual) < inf:  # only autograd's NaN is sought
+                return (0.0 if abs(analytical) < inf else inf), 0.0
+            found, error = map(float, self._measure(part, row, aim))
+            return (analytical - found, error) if error < inf else (0.0, 0.0)
+
+        input, box, positions = self._narrow(line, gauge, residual)
+        if len(positions) == 1:
+            return self.judge.entry(row, int(positions[0]))
+        return self._judge_region(row, input, box, _part_of(line, positions), along)
+
+    def at_noise(self, row: int, line: Line) -> Verdict | None:
+        """Judge the input that makes a row's slope most uncertain."""
+        __tracebackhide__ = True
+        rows = torch.tensor([row], device=line.direction.device)
+        positions = line.direction.nonzero()[:, 0]
+        # At the first reach any kink nearby shows. Narrow ones keep only those at the point.
+        reach = max(line.finest * _SHARPNESS**2, line.first / _SHARPNESS**2)
+        while len(positions) > 1:
+            halves = positions.chunk(2)
+            errors = [_part_of(line, each).window(min(reach, line.first), rows) for each in halves]
+            positions = halves[int(errors[1].error > errors[0].error)]
+        return self.judge.entry(row, int(positions[0])) if len(positions) else None
+
+    def _narrow(self, line: Line, gauge: Gauge, total: float) -> tuple[int, list[range], Tensor]:
+        """Halve the inputs, then one input's dimensions, while a half stands clear of the noise."""
+        __tracebackhide__ = True
+        inputs, moved = self._jacobian.subject.inputs, line.direction != 0
+
+        def second_holds_more(first: Tensor, second: Tensor) -> tuple[bool, float, float]:
+            first, second = (each[moved[each]] for each in (first.flatten(), second.flatten()))
+            if not len(first) or not len(second):
+                return not len(first), total, 0.0
+            share, error = gauge(first)
+            rest = total - share if abs(total) < inf else (0.0 if share else inf)
+            return (True, rest, error) if abs(rest) > abs(share) else (False, share, error)
+
+        every, parts = torch.arange(inputs.size, device=moved.device), range(len(inputs.parts))
+        while len(parts) > 1:
+            halves = parts[: len(parts) // 2], parts[len(parts) // 2 :]
+            spans = [every[inputs.parts[h[0]].start : inputs.parts[h[-1]].stop] for h in halves]
+            second, total, _ = second_holds_more(*spans)
+            parts = halves[second]
+        part = inputs.parts[parts[0]]
+        shape = (*part.shape, 2) if part.dtype.is_complex else part.shape
+        held, box = every[part.start : part.stop].view(shape), [range(length) for length in shape]
+        for share in (_CONCENTRATED, 0):
+            for dimension in range(len(shape)):
+                while len(span := box[dimension]) > 1:
+                    pieces = held.tensor_split([len(span) // 2], dimension)
+                    second, size, error = second_holds_more(*pieces)
+                    if abs(size) < share * abs(total) or abs(size) < 2 * MARGIN * error:
+                        break
+                    held, total = pieces[second], size
+                    box[dimension] = (span[: len(span) // 2], span[len(span) // 2 :])[second]
+        positions = held.flatten()
+        return parts[0], box[: len(part.shape)], positions[moved[positions]]
+
+    def _judge_region(
+        self, row: int, input: int, box: list[range], line: Line, along: Callable[[Tensor], float]
+    ) -> Verdict | None:
+        """If a sum of entries is further off than all their allowances, one of them is wrong."""
+        __tracebackhide__ = True
+        differences, tolerance = self._differences, self._tolerance
+        reach = min(differences.precision.widest_reach, differences.eps or inf)
+        direction = line.direction
+        line = Line(
+            differences, differences.room.fitted(direction, reach, both_ways=True), BOTH_SIDES
+        )
+        analytical, estimate = along(line.direction), self._measure(line, row, 0)
+        rows = torch.tensor([row], device=direction.device)
+        estimate = over_the_stairs(line, rows, estimate) or estimate
+        slope, error = map(float, estimate)
+        size = self._sizes.of(self._jacobian.subject.outputs.part_at(row), input)
+        length = float(line.direction.abs().sum())
+        allowed = tolerance.atol_for(size, differences.own.roundoff) * length
+        allowed += max(GROSS, tolerance.rtol) * max(abs(analytical), abs(slope))
+        if by_rows := self._jacobian.by_rows():
+            allowed += tolerance.rtol * float(by_rows.row(row).abs().dot(line.direction.abs()))
+        if isnan(slope) or not abs(analytical - slope) > allowed + MARGIN * error:
+            return None
+        return Verdict(Shown.WRONG, Region(row, input, box, analytical, slope, error))
+
+    @staticmethod
+    def _measure(line: Line, row: int, aim: float) -> Estimate:
+        rows = torch.tensor([row], device=line.direction.device)
+        return measure(line, lambda found: torch.full_like(found.error, aim), rows).estimate
+
+
+def _part_of(line: Line, positions: Tensor) -> Line:
+    direction = torch.zeros_like(line.direction)
+    direction[positions] = line.direction[positions]
+    return Line(line.differences, direction, line.stencil)

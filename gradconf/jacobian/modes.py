@@ -1,0 +1,296 @@
+"""Autograd's Jacobian as each mode can reach it: reverse mode by rows, forward mode by columns."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
+from math import ceil, inf
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from gradconf.function.draws import Draws
+from gradconf.function.modes import Forward, Reverse
+from gradconf.function.once import once
+from gradconf.function.space import Space
+from gradconf.jacobian.progress import with_progress
+from gradconf.oracles.differences import Differences
+from gradconf.oracles.stencils import Estimate
+
+# From a direction and its slopes, autograd's answer and the oracle's, in comparable form.
+Tester = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]
+
+# Rows share a backward pass if their errors are within a factor of 2**4. Under a thousandth of a
+# wrong entry all errors are alike.
+_BAND, _QUIET = 4, 1e-3
+_BLOCK_NOISE, _MOST_BLOCKS = 1 / 16, 8  # a wrong entry leaves a residual of 1/4 or more
+SUSPECT = 2  # times its noise, a residual starts a search. That is eight deviations.
+
+
+class Probe(NamedTuple):
+    direction: Tensor
+    estimate: Estimate
+    unit: Tensor  # for each row, the size of the faults that are looked for
+    weights: Tensor  # over the rows, in reverse mode
+
+
+class Residual(NamedTuple):
+    """Of some rows of a probe, in its units."""
+
+    rows: Tensor
+    size: float
+    noise: float
+
+
+class Jacobian(ABC):
+    """`source` and `target` are the spaces of the vectors that the mode takes and gives."""
+
+    source: Space
+    target: Space
+    side: str  # what the target is to the function
+    vector_name: str
+    product_name: str
+
+    def __init__(self, differences: Differences) -> None:
+        self.differences = differences
+        self.subject = differences.subject
+
+    @abstractmethod
+    def apply(self, vector: Tensor) -> Tensor: ...
+
+    @abstractmethod
+    def between(self, weights: Tensor, direction: Tensor) -> Tensor:
+        """`weights @ J @ direction`."""
+
+    @abstractmethod
+    def sample(self, columns: range) -> tuple[Tensor, Tensor]:
+        """A dense vector and its product, if possible one that is already known."""
+
+    def apply_apart(self, vector: Tensor) -> Iterator[tuple[int | None, Tensor]]:
+        """Shares of the product, for each output alone where the mode can leave others out."""
+        yield None, self.apply(vector)
+
+    @abstractmethod
+    def span(self, columns: range) -> range:
+        """The positions of the source that matter, each of which costs the full matrix a pass."""
+
+    @abstractmethod
+    def tester(self, number: int, draws: Draws, emphasis: Tensor | None) -> Tester:
+        """For one probe. `emphasis` weights the rows."""
+
+    @abstractmethod
+    def residuals(self, probe: Probe, usable: Tensor) -> Iterator[Residual]: ...
+
+    @abstractmethod
+    def along(self, row: int) -> Callable[[Tensor], float]:
+        """One output's derivative along any direction."""
+
+    @abstractmethod
+    def entries(self, rows: range, columns: range) -> Tensor: ...
+
+    @abstractmethod
+    def times(self, matrix: Tensor, vector: Tensor, columns: range) -> tuple[Tensor, range]:
+        """The mode's product with a matrix of entries, and its positions in the target."""
+
+    @abstractmethod
+    def modulus(self, block: Tensor, rows: Tensor, width: int) -> Tensor:
+        """Absolute values, in which both halves of a complex entry get its modulus."""
+
+    @abstractmethod
+    def cells(self, row: int, column: int) -> list[tuple[int, int]]:
+        """The halves of an entry. As in torch, they pair the target's positions."""
+
+    @abstractmethod
+    def by_rows(self) -> "ByRows | None":
+        """Reverse mode, where it may serve to choose directions."""
+
+    def _kept(self, over_rows: Tensor) -> Tensor:
+        left_out = self.differences.left_out
+        return over_rows if left_out is None else over_rows.masked_fill(left_out, 0)
+
+
+class ByRows(Jacobian):
+    side, vector_name, product_name = "input", "grad_output", "gradient"
+
+    def __init__(self, reverse: Reverse, differences: Differences) -> None:
+        super().__init__(differences)
+        self._reverse = reverse
+        self.source, self.target = self.subject.outputs, self.subject.inputs
+
+    def apply(self, vector: Tensor) -> Tensor:
+        __tracebackhide__ = True
+        return self._reverse.pull(self._kept(vector))
+
+    def apply_apart(self, vector: Tensor) -> Iterator[tuple[int | None, Tensor]]:
+        __tracebackhide__ = True
+        for output, part in enumerate(self.source.parts):
+            if part.size:
+                yield output, self.gradient(output, vector)
+
+    def between(self, weights: Tensor, direction: Tensor) -> Tensor:
+        return self.apply(weights).dot(direction)
+
+    def gradient(self, output: int, weights: Tensor) -> Tensor:
+        """From one output, with its stretch of the weights."""
+        __tracebackhide__ = True
+        part = self.source.parts[output]
+        return self._reverse.product(output, self.source.of(part, self._kept(weights)))
+
+    def sample(self, columns: range) -> tuple[Tensor, Tensor]:
+        return self._first
+
+    def span(self, columns: range) -> range:
+        return range(self.source.size)
+
+    def tester(self, number: int, draws: Draws, emphasis: Tensor | None) -> Tester:
+        __tracebackhide__ = True
+        if number == 0 and emphasis is None:
+            weights, gradient = self._first
+        else:
+            weights = draws.vector(self.source.size)
+            weights = weights if emphasis is None else weights * emphasis
+            gradient = self.apply(weights)
+        return lambda direction, slope: (gradient.dot(direction), weights.dot(slope))
+
+    def residuals(self, probe: Probe, usable: Tensor) -> Iterator[Residual]:
+        __tracebackhide__ = True
+        error = probe.estimate.error / probe.unit
+        bands = error.clamp(min=_QUIET).log2_().div_(_BAND).floor_().masked_fill_(~usable, inf)
+        while (lowest := float(bands.min())) < inf:
+            band = (bands == lowest).nonzero()[:, 0]
+            bands[band] = inf
+            wanted = (float(error[band].norm()) / _BLOCK_NOISE) ** 2
+            for rows in band.chunk(ceil(min(max(wanted, 1), _MOST_BLOCKS))):
+                size = abs(self.difference(probe, rows, self.share(probe, rows)))
+                yield Residual(rows, size, float(error[rows].norm()))
+
+    def share(self, probe: Probe, rows: Tensor, factor: float = 1) -> Tensor:
+        """The gradient from some rows of a probe, in its units."""
+        __tracebackhide__ = True
+        weights, least = self.source.zeros(), float(probe.unit.min())
+        weights[rows] = probe.weights[rows] * (factor * least / probe.unit[rows])
+        return self.apply(weights).div_(factor * least)
+
+    @staticmethod
+    def difference(probe: Probe, rows: Tensor, gradient: Tensor) -> float:
+        numerical = probe.weights[rows].dot(probe.estimate.slope[rows] / probe.unit[rows])
+        return float((gradient.dot(probe.direction) - numerical).nan_to_num(inf))
+
+    def row(self, position: int) -> Tensor:
+        __tracebackhide__ = True
+        left_out = self.differences.left_out
+        if left_out is not None and left_out[position]:
+            return self.target.zeros()
+        return self._reverse.row(position)
+
+    def along(self, row: int) -> Callable[[Tensor], float]:
+        gradient = self.row(row)
+        if gradient.isfinite().all():
+            return lambda direction: float(gradient.dot(direction))
+        return lambda direction: float(gradient.where(direction != 0, 0).dot(direction))
+
+    def entries(self, rows: range, columns: range) -> Tensor:
+        __tracebackhide__ = True
+        found = self.subject.value.new_empty((len(rows), len(columns)))
+        for row in with_progress(rows, "backward passes"):
+            entries = self.row(row).narrow(0, columns.start, len(columns))
+            found.select(0, row - rows.start).copy_(entries)
+        return found
+
+    def times(self, matrix: Tensor, vector: Tensor, columns: range) -> tuple[Tensor, range]:
+        return vector @ matrix, columns
+
+    def modulus(self, block: Tensor, rows: Tensor, width: int) -> Tensor:
+        if width == 1:
+            return block.abs()
+        return block[:, 0::2].hypot(block[:, 1::2]).repeat_interleave(2, 1)
+
+    def cells(self, row: int, column: int) -> list[tuple[int, int]]:
+        return [(row, each) for each in self.target.place(column).positions]
+
+    def by_rows(self) -> "ByRows":
+        return self
+
+    @once
+    def _first(self) -> tuple[Tensor, Tensor]:
+        __tracebackhide__ = True
+        weights, gradient = self._reverse.first
+        return weights, gradient if self.differences.left_out is None else self.apply(weights)
+
+
+class ByColumns(Jacobian):
+    """`guide` is reverse mode, once that has been found right."""
+
+    side, vector_name, product_name = "output", "the inputs' tangent", "tangent"
+
+    def __init__(self, forward: Forward, differences: Differences, guide: ByRows | None) -> None:
+        super().__init__(differences)
+        self._forward = forward
+        self._guide = guide
+        self._last: tuple[Tensor, Tensor] | None = None
+        self.source, self.target = self.subject.inputs, self.subject.outputs
+
+    def apply(self, vector: Tensor) -> Tensor:
+        __tracebackhide__ = True
+        return self._kept(self._forward.product(vector))
+
+    def between(self, weights: Tensor, direction: Tensor) -> Tensor:
+        return weights.dot(self.apply(direction))
+
+    def sample(self, columns: range) -> tuple[Tensor, Tensor]:
+        __tracebackhide__ = True
+        if self._last is None:
+            direction = Draws(self.source.device).direction(self.source, columns)
+            self._last = direction, self.apply(direction)
+        return self._last
+
+    def span(self, columns: range) -> range:
+        return columns
+
+    def tester(self, number: int, draws: Draws, emphasis: Tensor | None) -> Tester:
+        def test(direction: Tensor, slope: Tensor) -> tuple[Tensor, Tensor]:
+            __tracebackhide__ = True
+            tangent = self.apply(direction)
+            self._last = self._last or (direction, tangent)
+            return (tangent, slope) if emphasis is None else (tangent * emphasis, slope * emphasis)
+
+        return test
+
+    def residuals(self, probe: Probe, usable: Tensor) -> Iterator[Residual]:
+        __tracebackhide__ = True
+        slope, error = probe.estimate
+        sizes = self.apply(probe.direction).sub_(slope).div_(probe.unit).nan_to_num_(inf, inf, inf)
+        sizes, error = sizes.masked_fill_(~usable, 0), (error / probe.unit).masked_fill_(~usable, 0)
+        together = abs(float(probe.weights.dot(sizes)))
+        sizes.abs_()
+        # Each row has only its own few residuals for an error, and the worst of many is taken.
+        for row in ((sizes - 2 * SUSPECT * error).argmax(), sizes.argmax()):
+            yield Residual(row[None], float(sizes[row]), 2 * float(error[row]))
+        if together > SUSPECT * (noise := float(error.norm())):
+            yield Residual((sizes / (error + _QUIET)).argmax()[None], together, noise)
+
+    def along(self, row: int) -> Callable[[Tensor], float]:
+        return lambda direction: float(self.apply(direction)[row])
+
+    def entries(self, rows: range, columns: range) -> Tensor:
+        __tracebackhide__ = True
+        found = self.subject.value.new_empty((len(rows), len(columns)))
+        for column in with_progress(columns, "forward passes"):
+            entries = self.apply(self.source.unit(column)).narrow(0, rows.start, len(rows))
+            found.select(1, column - columns.start).copy_(entries)
+        return found
+
+    def times(self, matrix: Tensor, vector: Tensor, columns: range) -> tuple[Tensor, range]:
+        return matrix @ vector[columns.start : columns.stop], range(self.target.size)
+
+    def modulus(self, block: Tensor, rows: Tensor, width: int) -> Tensor:
+        if not self.target.is_complex:
+            return block.abs()
+        shift = self.target.partners[rows] - rows
+        partners = torch.arange(len(rows), device=rows.device) + shift
+        return block.hypot(block[partners].masked_fill(shift[:, None] == 0, 0))
+
+    def cells(self, row: int, column: int) -> list[tuple[int, int]]:
+        return [(each, column) for each in self.target.place(row).positions]
+
+    def by_rows(self) -> ByRows | None:
+        return self._guide

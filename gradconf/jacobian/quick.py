@@ -1,0 +1,234 @@
+"""The usual way to a pass: a few random directions, each with one finite difference."""
+
+from collections import deque
+from collections.abc import Iterator
+from math import inf, isnan, sqrt
+from statistics import median_low
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from gradconf.function.draws import Draws
+from gradconf.function.space import largest
+from gradconf.jacobian.bound import Evidence, chance
+from gradconf.jacobian.modes import Jacobian, Tester
+from gradconf.jacobian.tolerance import Tolerance
+from gradconf.jacobian.units import Units, units_of
+from gradconf.jacobian.verdict import Route
+from gradconf.oracles.differences import Differences, combine, noise_gain
+from gradconf.oracles.ladder import has_jumps
+from gradconf.oracles.line import Line
+from gradconf.oracles.stencils import BOTH_SIDES, ONE_SIDE
+
+MOST_PROBES = 32  # enough for the bound when each probe's chance is 0.4
+# A probe's chance of missing a wrong entry: three good ones meet the bound, and six fair ones.
+_GOOD, _FAIR, _HOPELESS = 0.004, 0.04, 0.5
+_STRIDE = 16  # between reaches: rounding and the number of kinks crossed change as much
+_NARROWEST = 2.0**-25  # below it, the rounding of a value of one is too much for the bound
+_CANCELLATION = 1e4  # the most by which a function's inner terms are taken to exceed its values
+_KEPT = 4  # probes that the other mode uses again
+_NODES = {
+    (2, False): (1.0, -1.0),
+    (4, False): (1.0, -1.0, 0.5, -0.5),
+    (2, True): (1.0, 0.5),
+    (4, True): (1.0, 0.75, 0.5, 0.25),
+}
+
+
+class Step(NamedTuple):
+    order: int
+    reach: float
+
+
+class Allowance(NamedTuple):
+    """For a gradient that is only meant to be within `rtol`."""
+
+    units: Units
+    gain: float  # a factor that all of it is off by
+    weights: Tensor | None  # for each input, smaller where its entries may be further off
+
+
+class _Difference(NamedTuple):
+    direction: Tensor
+    slope: Tensor
+    ahead: Tensor  # the change at the full reach
+    step: Step
+
+
+class QuickProbes:
+    """For one range of inputs. Those near the edge of a domain go to one side, in a second turn."""
+
+    def __init__(
+        self,
+        differences: Differences,
+        tolerance: Tolerance,
+        columns: range,
+        allowance: Allowance | None = None,
+        cramped: Tensor | None = None,
+    ) -> None:
+        self._differences = differences
+        self._tolerance = tolerance
+        self._columns = columns
+        self._allowance = allowance
+        self._only = cramped
+        self._route: Route = "probes" if allowance is None else "probes within the tolerance"
+        self._draws = Draws(differences.subject.inputs.device, stream=0 if cramped is None else 5)
+        self._recent: deque[_Difference] = deque(maxlen=_KEPT)
+        self._widest = 0.0
+        self._second_turn: QuickProbes | None = None
+        self._has_jumps: bool | None = None
+        self.closest: tuple[float, float, Units] | None = None  # a residual, its gain, its units
+        self._step = Step(2, differences.first_reach)
+        if cramped is None and differences.eps is None:
+            # A value's error is about an eighth of the spacing that `_rounding` starts from.
+            while (
+                chance(self._rounding(self._step) / 8 / tolerance.atol if tolerance.atol else 0)
+                > _GOOD
+            ):
+                if (wider := self._wider(self._step)) is None:
+                    break
+                self._step = wider
+
+    def prove(self, jacobian: Jacobian, budget: int) -> bool:
+        """Whether probes show that no entry is wrong. Past `budget`, only fair ones go on."""
+        __tracebackhide__ = True
+        testers: deque[tuple[Tester, Units]] = deque(maxlen=_KEPT)
+        if not self._run(jacobian, budget, testers, []):
+            return False
+        cramped = self._differences.room.cramped(self._widest)
+        if cramped is None or not cramped[self._columns.start : self._columns.stop].any():
+            return True
+        turn = self._second_turn
+        if turn is None or turn._only is None or not torch.equal(turn._only, cramped):
+            given = (self._differences, self._tolerance, self._columns, self._allowance, cramped)
+            turn = self._second_turn = QuickProbes(*given)
+            turn._step = self._step
+        # A wrong entry is in only one of the two turns, so both may use the same weights.
+        return turn._run(jacobian, MOST_PROBES, deque(maxlen=1), list(testers))
+
+    def _run(
+        self,
+        jacobian: Jacobian,
+        budget: int,
+        used: deque[tuple[Tester, Units]],
+        spare: list[tuple[Tester, Units]],
+    ) -> bool:
+        __tracebackhide__ = True
+        evidence, allowance = Evidence(self._route), self._allowance
+        seen: dict[Step, list[float]] = {}
+        fixed = spare[-1][1] if spare else allowance and allowance.units
+        for number, probe in zip(range(MOST_PROBES), self._probes(), strict=False):
+            if self._differences.inner is not None:
+                return False
+            if spare:
+                tester, units = spare.pop()
+            else:
+                units = fixed or self._units(probe)
+                tester = jacobian.tester(number + bool(fixed), self._draws, units.emphasis)
+                used.append((tester, units))
+            residual = self._residual(probe, tester, units)
+            evidence.add(chance(residual))
+            if evidence.is_enough:
+                return True
+            seen.setdefault(probe.step, []).append(residual)
+            if chance(residual) > _FAIR and (
+                number + 1 >= budget or self._jumps(probe, residual, units)
+            ):
+                return False
+            if not self._choose_step(probe, seen, units):
+                return False
+        return False
+
+    def _probes(self) -> Iterator[_Difference]:
+        __tracebackhide__ = True
+        yield from list(self._recent)
+        differences = self._differences
+        while True:
+            step = self._step
+            direction = self._draws.direction(differences.subject.inputs, self._columns)
+            if self._only is not None:
+                direction = direction.abs().mul_(differences.room.away).mul_(self._only)
+            elif (cramped := differences.room.cramped(step.reach)) is not None:
+                direction = direction.masked_fill(cramped, 0)
+            if self._allowance is not None and self._allowance.weights is not None:
+                direction = direction * self._allowance.weights
+            self._widest = max(self._widest, step.reach)
+            nodes = self._nodes(step)
+            changes = differences.changes(direction, [node * step.reach for node in nodes])
+            slope = combine(changes, nodes, step.reach)
+            self._recent.append(_Difference(direction, slope, changes[0], step))
+            yield self._recent[-1]
+
+    def _units(self, probe: _Difference) -> Units:
+        noise = noise_gain(self._nodes(probe.step)) / probe.step.reach
+        return units_of(self._differences, self._tolerance, probe.slope, len(self._columns), noise)
+
+    def _residual(self, probe: _Difference, tester: Tester, units: Units) -> float:
+        """In units of a wrong entry. Where signs are not random, a draw is twice as likely."""
+        __tracebackhide__ = True
+        analytical, numerical = tester(probe.direction, probe.slope)
+        gain = 1.0 if self._allowance is None else self._allowance.gain
+        size = largest(torch.sub(analytical, numerical, alpha=gain))
+        residual = size and (size / units.least if units.least else inf)
+        residual = inf if isnan(residual) else residual * (1 if self._only is None else 2)
+        if chance(residual) > _GOOD and (self.closest is None or residual < self.closest[0]):
+            fit = float((analytical * numerical).sum() / numerical.square().sum())
+            self.closest = (residual, fit, units)
+        return residual
+
+    def _choose_step(self, probe: _Difference, seen: dict[Step, list[float]], units: Units) -> bool:
+        """Pick the next probe's step from those before it. Returns whether there is hope."""
+        residual, self._step = seen[probe.step][-1], probe.step
+        if chance(residual) <= _GOOD:
+            return True
+        typical = {step: median_low(residuals) for step, residuals in seen.items()}
+        self._step = min(typical, key=typical.__getitem__)
+        best = chance(typical[self._step])
+        if probe.step == self._step or best >= _HOPELESS:
+            for other in self._remedies(probe, residual * units.least, units.least):
+                if other not in seen:
+                    self._step = other
+                    return True
+        return best < _HOPELESS
+
+    def _remedies(self, probe: _Difference, residual: float, fault: float) -> Iterator[Step]:
+        """Only a residual that the step explains may be chased: other steps can hide a fault."""
+        order, reach = step = probe.step
+        unseen = self._differences.own.roundoff * largest(probe.slope) / reach
+        if residual <= _CANCELLATION * (self._rounding(step) + unseen) and (
+            wider := self._wider(step)
+        ):
+            yield wider
+        bend = self._bend(probe)
+        if order == 2 and residual < bend / _STRIDE:  # a kink would leave as much as the bend
+            yield Step(4, reach)
+        narrower = Step(order, reach / _STRIDE)
+        is_sharp = narrower.reach >= _NARROWEST and self._rounding(narrower) < 8 * fault
+        if is_sharp and not residual > _STRIDE * bend:
+            yield narrower
+
+    def _jumps(self, probe: _Difference, residual: float, units: Units) -> bool:
+        """A probe that met jumps may have met a staircase, whose slope the next one could miss."""
+        __tracebackhide__ = True
+        if self._has_jumps is None and self._bend(probe) > units.least:
+            stencil = BOTH_SIDES if self._only is None else ONE_SIDE
+            line = Line(self._differences, probe.direction, stencil)
+            self._has_jumps = has_jumps(line, probe.step.reach, units.least)
+        return bool(self._has_jumps)
+
+    def _bend(self, probe: _Difference) -> float:
+        return float((probe.ahead / probe.step.reach).sub_(probe.slope).norm())
+
+    def _wider(self, step: Step) -> Step | None:
+        differences = self._differences
+        limit = differences.eps or differences.own.widest_reach
+        return Step(4, step.reach * _STRIDE) if step.reach * _STRIDE <= limit else None
+
+    def _rounding(self, step: Step) -> float:
+        differences = self._differences
+        spacing = differences.own.roundoff * differences.magnitude
+        return spacing * noise_gain(self._nodes(step)) * sqrt(2) / step.reach
+
+    def _nodes(self, step: Step) -> tuple[float, ...]:
+        return _NODES[step.order, self._only is not None]

@@ -1,0 +1,123 @@
+"""How large the entries of the Jacobian are, as far as finite differences show."""
+
+from math import inf, sqrt
+
+import torch
+from torch import Tensor
+
+from gradconf.function.draws import Draws
+from gradconf.function.space import largest
+from gradconf.jacobian.tolerance import Size, Tolerance, typical_entry
+from gradconf.oracles.differences import Differences, for_rows
+from gradconf.oracles.ladder import Aim, measure
+from gradconf.oracles.line import Line
+from gradconf.oracles.stencils import Estimate
+
+_ROUGHLY = 0.01  # the relative error that is enough for a size
+_CLEAR = 10  # a slope tells the Jacobian's size once it is this many times its error
+_MOST, _SAMPLE = 0.9, 1000  # poles are nearer than a tenth of the way in a tenth of the rows
+_FEW_ROWS = 8  # with fewer, one direction gives a size that is a tenth too small too often
+
+
+class Sizes:
+    """Measured when an entry is first in doubt, for the block of its output and its input."""
+
+    def __init__(self, differences: Differences, tolerance: Tolerance) -> None:
+        self.tolerance = tolerance
+        self._differences = differences
+        self._draws = Draws(differences.subject.inputs.device, stream=6)
+        self._known: dict[range, list[tuple[float, float]]] = {}
+
+    def of(self, output: int, input: int) -> Size:
+        __tracebackhide__ = True
+        subject = self._differences.subject
+        part = subject.inputs.parts[input]
+        typical, _ = self._measured(range(part.start, part.stop))[output]
+        overall, most = self._measured(range(subject.inputs.size))[output]
+        return Size(typical or overall, most, value_of(self._differences, output))
+
+    def loosest_atol(self) -> float:
+        """For a sum over all outputs. One that stands still leaves its rounding in it."""
+        __tracebackhide__ = True
+        differences = self._differences
+        return max(
+            self.tolerance.atol_for(
+                Size(*size, value_of(differences, output)), differences.own.roundoff
+            )
+            for output, size in enumerate(self._measured(range(differences.subject.inputs.size)))
+        )
+
+    def any_moves(self) -> bool:
+        __tracebackhide__ = True
+        every = range(self._differences.subject.inputs.size)
+        return any(typical for typical, _ in self._measured(every))
+
+    def _measured(self, columns: range) -> list[tuple[float, float]]:
+        """For each output, a typical entry and the largest slope."""
+        __tracebackhide__ = True
+        if columns not in self._known:
+            differences, outputs = self._differences, self._differences.subject.outputs
+            found = [(0.0, 0.0)] * len(outputs.parts)
+            for _ in range(1 + (min(part.size for part in outputs.parts) < _FEW_ROWS)):
+                direction = self._draws.direction(differences.subject.inputs, columns)
+                direction = direction * differences.room.scales
+                line = Line.roomiest(differences, direction, differences.precision.dense_reach)
+                slopes = clear_slopes(
+                    differences, measure(line, aiming(differences, _ROUGHLY)).estimate
+                )
+                slopes *= sqrt(len(columns)) / float(line.direction.norm())
+                for output, part in enumerate(outputs.parts):
+                    own = outputs.of(part, slopes)
+                    norm = _typical(own) * sqrt(own.count_nonzero())
+                    size = typical_entry(norm, part.size, len(columns)), largest(own)
+                    found[output] = max(found[output], size)
+            self._known[columns] = found
+        return self._known[columns]
+
+
+def value_of(differences: Differences, output: int) -> float:
+    outputs = differences.subject.outputs
+    return (
+        largest(outputs.of(outputs.parts[output], differences.spacing)) / differences.own.roundoff
+    )
+
+
+def clear_slopes(differences: Differences, estimate: Estimate) -> Tensor:
+    """The slopes, with zeros for those that could be noise, or that their output would not feel."""
+    slope, error = estimate
+    is_clear = torch.maximum(_CLEAR * error, differences.largest_spacing) < slope.abs()
+    return slope.where(is_clear, 0).nan_to_num_(0, 0, 0)
+
+
+def typical_slopes(differences: Differences, estimate: Estimate) -> list[float]:
+    """For each output, the size of the slopes that stand clear of their errors."""
+    outputs, slopes = differences.subject.outputs, clear_slopes(differences, estimate)
+    return [_typical(outputs.of(part, slopes)) for part in outputs.parts]
+
+
+def _typical(slopes: Tensor) -> float:
+    """Their root mean square, unless a few poles make that large."""
+    count = int(slopes.count_nonzero())
+    mean = float(slopes.norm()) / sqrt(max(1, count))
+    if mean <= 1:
+        return mean
+    sample = slopes[slopes != 0][:: 1 + count // _SAMPLE].abs_()
+    return min(mean, max(1, float(sample.quantile(_MOST))))
+
+
+def aiming(differences: Differences, share: float, at_most: float = inf) -> Aim:
+    """For all rows: an error of this share of the row's slope, or of a typical one."""
+
+    def aim(estimate: Estimate) -> Tensor:
+        typical = for_rows(differences.subject.outputs, typical_slopes(differences, estimate))
+        return (share * typical.maximum(clear_slopes(differences, estimate).abs_())).clamp_(
+            max=at_most
+        )
+
+    return aim
+
+
+def finest_aim(differences: Differences, tolerance: Tolerance) -> float:
+    """In float64 a loud row is still held to `atol` where its entries are zero."""
+    own = differences.own
+    return tolerance.atol / 1000 if own.is_double else inf

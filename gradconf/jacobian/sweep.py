@@ -1,0 +1,44 @@
+"""The full Jacobian, for what probes cannot decide and for what is too small to need them."""
+
+from itertools import islice
+
+from gradconf.jacobian.judge import Judge
+from gradconf.jacobian.linearity import disagreement
+from gradconf.jacobian.modes import Jacobian
+from gradconf.jacobian.progress import with_progress
+from gradconf.jacobian.sizes import Sizes
+from gradconf.jacobian.verdict import Shown, Verdict
+
+_MOST_UNDECIDED = 16  # entries after which no bug is looked for; each takes a hundred evaluations
+_BLOCK = 32  # columns that are judged together; even, to keep complex elements whole
+
+
+def sweep(jacobian: Jacobian, sizes: Sizes, judge: Judge, columns: range) -> Verdict:
+    __tracebackhide__ = True
+    subject = jacobian.subject
+    vector, product = jacobian.sample(columns)
+    rows = range(subject.outputs.size)
+    analytical = jacobian.entries(rows, columns)
+    blocks = [
+        range(start, min(start + _BLOCK, part.stop))
+        for part in subject.inputs.parts
+        if part.start in columns
+        for start in range(part.start, part.stop, _BLOCK)
+    ]
+    failures = (
+        verdict
+        for block in with_progress(blocks, "finite differences")
+        for verdict in judge.failures(
+            rows, block, analytical.narrow(1, block.start - columns.start, len(block))
+        )
+    )
+    undecided = None
+    for verdict in islice(failures, _MOST_UNDECIDED):
+        if verdict.is_bug:  # it outranks a kink that came before it
+            return verdict
+        undecided = undecided or verdict
+    # One-hot vectors gave the entries. A dense one, as in training, must agree with them.
+    summed, span = jacobian.times(analytical, vector, columns)
+    whole, count = product[span.start : span.stop], len(jacobian.span(columns))
+    found = disagreement(jacobian, sizes, whole, [summed], count, "one-hot pieces", span.start)
+    return found or undecided or Verdict(Shown.WITHIN_NOISE if judge.used_noise else Shown.PROVEN)

@@ -1,0 +1,92 @@
+"""When two derivatives count as equal, and how much noise a pass may rest on."""
+
+from math import inf, sqrt
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from gradconf.config.fields import DEFAULTS
+from gradconf.oracles.differences import Differences
+from gradconf.oracles.precision import MARGIN
+
+# With no atol set, it is at most this share of a typical entry: torch's rtol, so that an entry
+# near zero is held as tightly as its neighbours.
+SCALED = 1e-3
+GROSS = 0.01  # the least relative error that is held against what torch's rule would pass
+FAINT = 1e-7  # of an output's largest derivative: less is usually an unconverged iteration
+UNFELT = 1e-9  # of an output's value: a derivative that is less has saturated, and is left alone
+RESOLVED = 0.005  # the most relative noise behind a pass; it keeps a fault of 5% ten errors away
+# In spacings of its largest terms, the rounding of a gradient. A million terms give so much.
+OWN_ROUNDING = 1000
+
+
+class Size(NamedTuple):
+    """Of a block of the Jacobian. Zero where no slope stands clear of its error."""
+
+    typical: float
+    largest: float  # of any derivative of the output
+    value: float  # the output's largest magnitude
+
+
+class Tolerance(NamedTuple):
+    atol: float
+    rtol: float
+    follows_scale: bool  # nobody set atol
+
+    @property
+    def is_tight(self) -> bool:
+        return bool(self.atol < DEFAULTS["atol"] or self.rtol < DEFAULTS["rtol"])
+
+    def torchs(self, magnitude: Tensor) -> Tensor:
+        return self.atol + self.rtol * magnitude
+
+    def atol_for(self, size: Size, roundoff: float) -> float:
+        return self._scaled(self.atol, size, roundoff) if self.follows_scale else self.atol
+
+    def allowed(self, magnitude: Tensor, atol: float) -> Tensor:
+        """How far an entry may be off, given the `atol_for` its block."""
+        if atol == self.atol:
+            return self.torchs(magnitude)
+        return torch.minimum(self.torchs(magnitude), atol + max(self.rtol, GROSS) * magnitude)
+
+    def blur(self, magnitude: Tensor, size: Size, differences: Differences) -> Tensor:
+        """The largest error with which a slope can still pass."""
+        own, grain = differences.own, differences.precision
+        allowed = self.allowed(magnitude, self.atol_for(size, own.roundoff))
+        if self._is_tightened(size, own.roundoff):
+            return allowed
+        resolved = allowed.clamp(min=RESOLVED * (size.typical or 1))
+        if not own.is_double:
+            return resolved
+        loose = self.torchs(magnitude).clamp(min=OWN_ROUNDING * grain.roundoff * size.typical)
+        return loose if grain.is_double else torch.minimum(loose, resolved)
+
+    def noise_allowance(self, size: Size, differences: Differences) -> float:
+        """How many errors are added to what is allowed. One is already four deviations."""
+        own = differences.own
+        return 1 if own.is_double or self._is_tightened(size, own.roundoff) else MARGIN
+
+    def _is_tightened(self, size: Size, roundoff: float) -> bool:
+        """Whether someone asked for more than the defaults do, so that noise must not excuse it."""
+        usual = self._scaled(DEFAULTS["atol"], size, roundoff)
+        return bool(self.atol < usual or self.rtol < DEFAULTS["rtol"])
+
+    @staticmethod
+    def _scaled(atol: float, size: Size, roundoff: float) -> float:
+        if size.typical:
+            return min(atol, max(SCALED * size.typical, FAINT * size.largest, UNFELT * size.value))
+        return still_atol(atol, size.value, roundoff)
+
+
+def still_atol(atol: float, value: float, roundoff: float) -> float:
+    """For an output that does not move, whose value is all that tells of its scale.
+
+    Terms of size one may have cancelled in it, and in its gradient leave their rounding.
+    """
+    return min(atol, max(atol * (value or 1), 10 * OWN_ROUNDING * roundoff))
+
+
+def typical_entry(norm: float, rows: int, columns: int) -> float:
+    """From the norm of a probe's slopes: exact for a diagonal block, a row or a column."""
+    return norm / sqrt(max(rows, columns, 1)) if norm < inf else 0.0

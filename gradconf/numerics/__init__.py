@@ -1,1 +1,0 @@
-"""Comparing derivatives with finite differences. Knows nothing of scopes."""

@@ -1,0 +1,1 @@
+"""What a derivative should be, with its error."""

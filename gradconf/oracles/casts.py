@@ -1,0 +1,127 @@
+"""Rounding inside a function: terms that are computed in fewer digits than its inputs have.
+
+Such a term stands still at small steps, so that a difference shows a clean slope without it.
+No difference can tell that from a true staircase, but the casts can be seen.
+"""
+
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import cache
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from gradconf.function.draws import Draws
+from gradconf.function.space import largest
+from gradconf.function.subject import Subject
+
+_SHAKES = 2  # in a sum, the effects of one shake cancel too often
+_roundoff = cache(lambda dtype: torch.finfo(dtype).eps if _is_float(dtype) else 0.0)
+
+
+class Cast(NamedTuple):
+    number: int  # among the operations of one evaluation
+    dtype: torch.dtype
+    fingerprint: float  # of what was cast
+
+
+class InnerRounding(NamedTuple):
+    dtype: torch.dtype
+    noise: Tensor  # how far it moves each output
+
+
+class CastWatcher(TorchFunctionMode):
+    """Lists the operations that round to fewer digits than `dtype` has, or shakes given ones."""
+
+    def __init__(self, dtype: torch.dtype, shaken: Sequence[Cast] = (), stream: int = 0) -> None:
+        super().__init__()
+        self.casts: list[Cast] = []
+        self._own = _roundoff(dtype)
+        self._shaken = {cast.number: _roundoff(cast.dtype) for cast in shaken}
+        self._stream = stream
+        self._count = 0
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        number = self._count = self._count + 1
+        if number in self._shaken:
+            args = [self._shake(each, self._shaken[number], number) for each in args]
+        result = func(*args, **(kwargs or {}))
+        target = args[0] if func is Tensor.__setitem__ else result
+        target = target[0] if isinstance(target, tuple) and target else target
+        if isinstance(target, Tensor) and (roundoff := _roundoff(target.dtype)) > self._own:
+            wider = [each.detach() for each in _tensors(args) if _is_wider(each, roundoff)]
+            if wider:
+                total = sum(_fingerprint(each) for each in wider)
+                self.casts.append(Cast(number, target.dtype, total))
+        return result
+
+    def _shake(self, given: Any, roundoff: float, number: int) -> Any:
+        if not _is_wider(given, roundoff):
+            return given
+        draws = Draws(given.device, stream=self._stream + number).vector(given.numel())
+        return given * (1 + roundoff * draws.view(given.shape)).to(given.real.dtype)
+
+    @contextmanager
+    def watching(self) -> Iterator[None]:
+        with _uncompiled(), self:
+            yield
+
+
+def inner_rounding(subject: Subject, direction: Tensor, reach: float) -> InnerRounding | None:
+    """Shake what is cast by one rounding, if it moves with the inputs, and see what follows."""
+
+    def watched(step: float, watcher: CastWatcher) -> Tensor:
+        with watcher.watching():
+            return subject.around(direction, (step,))[0]
+
+    here, there = CastWatcher(subject.dtype), CastWatcher(subject.dtype)
+    value, _ = watched(0, here), watched(reach, there)
+    moving = [cast for cast in here.casts if cast not in there.casts]
+    if not moving:
+        return None
+    shaken = [watched(0, CastWatcher(subject.dtype, moving, n)) for n in range(_SHAKES)]
+    noise = torch.stack(shaken).sub_(value).abs_().nan_to_num_(0, 0, 0).amax(0)
+    dtype = max((cast.dtype for cast in moving), key=_roundoff)
+    # A shake that is itself rounded away leaves a row still, though the row is rounded too.
+    own = value.abs().nan_to_num_(0, 0, 0).mul_(_roundoff(dtype)).clamp_(max=largest(noise))
+    return InnerRounding(dtype, noise.maximum(own)) if noise.any() else None
+
+
+def _is_float(dtype: torch.dtype) -> bool:
+    return dtype.is_floating_point or dtype.is_complex
+
+
+def _tensors(args: Any) -> Iterator[Any]:
+    for each in args:
+        yield from each if isinstance(each, list | tuple) else (each,)
+
+
+def _is_wider(given: Any, roundoff: float) -> bool:
+    return (
+        isinstance(given, Tensor)
+        and 0 < _roundoff(given.dtype) < roundoff
+        and given.layout == torch.strided
+    )
+
+
+def _fingerprint(tensor: Tensor) -> float:
+    """Weighted, since the plain sum of a softmax or of a centred row never moves."""
+    values = (tensor.real + tensor.imag if tensor.is_complex() else tensor).reshape(-1)
+    weights = Draws(values.device).vector(len(values))
+    try:
+        return float(values.to(weights).nan_to_num(0, 0, 0).dot(weights))
+    except RuntimeError:  # under vmap a tensor has no single value, so assume that it moves
+        return float("nan")
+
+
+def _uncompiled() -> AbstractContextManager[Any]:
+    """Dynamo would compile the function anew for the watcher, and then hide its operations."""
+    if "torch._dynamo" in sys.modules and hasattr(torch.compiler, "set_stance"):
+        stance: AbstractContextManager[Any] = torch.compiler.set_stance("force_eager")
+        return stance
+    return nullcontext()

@@ -1,0 +1,144 @@
+"""A slope and its error for each row, from a ladder of reaches that grow fourfold.
+
+A row climbs as far as its noise demands, and descends to clear kinks and curvature. Where the two
+ends disagree, the smaller steps are right, unless the row is a staircase: a rounded term or a
+bisection stands still between its jumps, and only the larger steps see its slope.
+"""
+
+from collections.abc import Callable
+from math import inf, nan
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from gradconf.oracles.line import EVERY_ROW, Line
+from gradconf.oracles.precision import MARGIN, TORCH_STEP
+from gradconf.oracles.stencils import Estimate
+
+RUNG = 4
+# The misfit of noise stays as it is from rung to rung, within the scatter of its estimate. That
+# of a kink grows fourfold, and of curvature 256-fold.
+_STILL_NOISE = 8
+# A sort's slope beyond a kink equals that before it within 1/128 by chance in about one row of
+# 150. Three reaches in a row make that one in three million.
+CLEAR_AMONG_MANY, _REACHES = 128, 3
+_CLEAR_ALONE = 8  # for one entry, where curvature at a wide reach is the greater risk
+_INSIDE_A_STAIR = 256  # a clean window may end just short of a jump, so measure well inside it
+_UNDER_A_STAIR = 2.0**-30  # a 32nd of the narrowest stair that a single difference could fit on
+
+Aim = Callable[[Estimate], Tensor]  # the error that is small enough, for each row
+
+
+class Measured(NamedTuple):
+    estimate: Estimate
+    has_jumps: bool
+
+
+def measure(line: Line, aim: Aim, rows: Tensor | None = None) -> Measured:
+    __tracebackhide__ = True
+    first = line.window(line.first, EVERY_ROW if rows is None else rows)
+    if (first.error <= aim(first)).all():
+        return Measured(first, False)
+    rows = torch.arange(len(first.slope), device=first.slope.device) if rows is None else rows
+    coarse, wanted = _climb(line, aim, rows, first)
+    fine, lowest = _descend(line, wanted, rows, first, coarse.error)
+    best = fine.where((fine.error < coarse.error) | _conflict(fine, coarse), coarse)
+    below = ((fine.error < first.error) & (fine.error < coarse.error)).nonzero()[:, 0]
+    stairs = below[_on_a_staircase(line, fine.of(below), rows[below], lowest)]
+    best.slope[stairs], best.error[stairs] = coarse.of(stairs)
+    return Measured(best, bool(len(stairs)))
+
+
+def over_the_stairs(line: Line, row: Tensor, near: Estimate) -> Estimate | None:
+    """The slope of one row at larger steps, if `near` is only that of one stair."""
+    __tracebackhide__ = True
+    best, reach = None, line.first
+    while (reach := reach * RUNG) <= line.widest:
+        window = line.window(reach, row)
+        if best is not None:
+            best = best.or_better(window)
+        elif _conflict(window, near) and line.jumps(
+            near, reach, line.first / _INSIDE_A_STAIR, row, _CLEAR_ALONE
+        ):
+            best = window
+    return best
+
+
+def has_jumps(line: Line, reach: float, least: float) -> bool:
+    """Whether jumps within a reach add more than `least` to the slope of any row."""
+    __tracebackhide__ = True
+    tiny = max(_UNDER_A_STAIR, line.finest)
+    slope = line.changes([tiny], EVERY_ROW)[0].div_(tiny)
+    near = Estimate(slope, torch.full_like(slope, least / MARGIN))
+    return bool(line.jumps(near, reach, tiny, EVERY_ROW, CLEAR_AMONG_MANY).any())
+
+
+def _conflict(first: Estimate, second: Estimate) -> Tensor:
+    return (first.slope - second.slope).abs_() > MARGIN * (first.error + second.error)
+
+
+def _climb(line: Line, aim: Aim, rows: Tensor, first: Estimate) -> tuple[Estimate, Tensor]:
+    """The best estimate from the first reach up, and the error that was aimed for."""
+    __tracebackhide__ = True
+    best, reach = Estimate(first.slope.clone(), first.error.clone()), line.first
+    noise, wanted = first.error * reach, aim(first)
+    active = ((best.error > wanted) & (noise < inf)).nonzero()[:, 0]
+    while len(active) and reach < line.widest:
+        reach = min(reach * RUNG, line.widest)
+        window, before = line.window(reach, rows[active]), best.of(active)
+        better = (window.error < before.error) & ~_conflict(window, before)
+        best.slope[active], best.error[active] = window.where(better, before)
+        misfit, wanted = window.error * reach, aim(best)
+        is_noise = misfit <= _STILL_NOISE * noise[active]
+        active = active[is_noise & (best.error[active] > wanted[active])]
+    return best, wanted
+
+
+def _descend(
+    line: Line, wanted: Tensor, rows: Tensor, first: Estimate, to_beat: Tensor
+) -> tuple[Estimate, float]:
+    """The best estimate from the first reach down, and the lowest reach that gave one."""
+    __tracebackhide__ = True
+    best, reach = Estimate(first.slope.clone(), first.error.clone()), line.first
+    lowest, active = reach, (to_beat > wanted).nonzero()[:, 0]
+    innermost = min(map(abs, line.stencil.nodes))
+    while len(active) and (reach := reach / RUNG) * innermost >= line.finest:
+        error = torch.minimum(best.error[active], to_beat[active])
+        unavoidable = line.rounding(rows[active]) * (line.stencil.noise_gain / reach)
+        active = active[(error > wanted[active]) & (error > unavoidable)]
+        if len(active):
+            window, before = line.window(reach, rows[active]), best.of(active)
+            better = window.error < before.error
+            best.slope[active], best.error[active] = window.where(better, before)
+            lowest = reach if better.any() else lowest
+    return best, lowest
+
+
+def _on_a_staircase(line: Line, near: Estimate, rows: Tensor, lowest: float) -> Tensor:
+    """Which of the rows left more than one jump behind them on the way down."""
+    __tracebackhide__ = True
+    found = torch.arange(len(rows), device=rows.device)
+    heights = near.slope.new_empty((0, len(rows)))
+    for reach in sorted({min(line.first * 2**n, line.widest) for n in range(_REACHES)}):
+        if not len(found):
+            return found
+        tiny = lowest / _INSIDE_A_STAIR
+        height = reach * line.jumps(near.of(found), reach, tiny, rows[found], CLEAR_AMONG_MANY)
+        found, heights = found[height != 0], torch.cat([heights, height[None]])[:, height != 0]
+    return found[((heights - heights[0]).abs() > heights[0].abs() / 2).any(0)]
+
+
+def stair_width(line: Line, row: Tensor, slope: float, other: float, allowed: float) -> float:
+    """How far one side keeps to `slope`; NaN if its first telling step shows the `other` slope."""
+    __tracebackhide__ = True
+    rounding, doubt = float(line.rounding(row)), abs(slope - other) / _CLEAR_ALONE
+    step, width = max(line.finest, TORCH_STEP / 2, rounding / doubt), 0.0
+    while step <= line.widest and width < line.differences.precision.stair:
+        secant = float(line.changes([step], row)) / step
+        if not width and abs(secant - other) < doubt:
+            return nan
+        if not abs(secant - slope) <= min(doubt, allowed + rounding / step):
+            break
+        step, width = 2 * step, step
+    return width

@@ -1,0 +1,122 @@
+"""The function along one direction: its slope at a given reach, its jumps and its breaks."""
+
+from collections.abc import Sequence
+from math import floor, inf, log2
+
+import torch
+from torch import Tensor
+
+from gradconf.function.once import once
+from gradconf.oracles.differences import Differences
+from gradconf.oracles.precision import MARGIN
+from gradconf.oracles.stencils import BOTH_SIDES, ONE_SIDE, Estimate, Stencil
+
+Rows = Tensor | slice
+EVERY_ROW = slice(None)
+_FEWEST_SPACINGS = 4  # a step of fewer spacings of its input is mostly rounding
+_FINEST_AT_ZERO = 2.0**-50  # zero has no spacing; this is the finest step that one has
+_KEPT_VALUES = 2**23  # of changes held for reuse; beyond it only the last window's stay
+_GROWTH = 16  # between the steps at which a slope is seen to diverge; a root's grows fourfold
+
+
+class Line:
+    def __init__(self, differences: Differences, direction: Tensor, stencil: Stencil) -> None:
+        self.differences = differences
+        self.direction = direction
+        self.stencil = stencil
+        self._changes: dict[float, Tensor] = {}
+
+    @classmethod
+    def roomiest(cls, differences: Differences, direction: Tensor, reach: float) -> "Line":
+        """Fit a direction to the room, from one side only if both would cost most of its length."""
+        room, reach = differences.room, min(reach, differences.eps or inf)
+        both = room.fitted(direction, reach, both_ways=True)
+        if both.abs().sum() * ONE_SIDE.noise_gain >= direction.abs().sum() * BOTH_SIDES.noise_gain:
+            return cls(differences, both, BOTH_SIDES)
+        sides = [room.fitted(each, reach, both_ways=False) for each in (direction, -direction)]
+        return cls(differences, max(sides, key=lambda each: float(each.abs().sum())), ONE_SIDE)
+
+    @once
+    def widest(self) -> float:
+        """The largest reach that stays in the domain."""
+        differences = self.differences
+        room = min(differences.room.reach(side * self.direction) for side in self.stencil.sides)
+        # Fitting to a power of two may have rounded to just under it.
+        reach = min(room * (1 + 2**-40), max(differences.precision.widest_reach, self._eps))
+        return float(2.0 ** floor(log2(reach)))
+
+    @once
+    def first(self) -> float:
+        wanted = float(2.0 ** floor(log2(self.differences.first_reach)))
+        return min(self.widest, wanted)
+
+    @once
+    def finest(self) -> float:
+        """The smallest step that every moved input still feels."""
+        differences = self.differences
+        sizes = (differences.subject.point / self.direction).abs_().nan_to_num_(0, 0, 0)
+        step = _FEWEST_SPACINGS * differences.precision.roundoff * float(sizes.max())
+        return min(float(2.0 ** floor(log2(step or _FINEST_AT_ZERO))), self.first / 2)
+
+    def changes(self, steps: Sequence[float], rows: Rows) -> Tensor:
+        __tracebackhide__ = True
+        known = self._changes
+        if missing := [step for step in steps if step not in known]:
+            if len(known) * self.differences.subject.outputs.size > _KEPT_VALUES:
+                known = self._changes = {step: known[step] for step in steps if step in known}
+            known.update(
+                zip(missing, self.differences.changes(self.direction, missing), strict=True)
+            )
+        return torch.stack([known[step][rows] for step in steps])
+
+    def forget(self) -> None:
+        self._changes = {}
+
+    def rounding(self, rows: Rows) -> Tensor:
+        """The least noise in the values of these rows."""
+        spacing, inner = self.differences.spacing[rows], self.differences.inner
+        return spacing if inner is None else torch.maximum(spacing, inner.noise[rows])
+
+    def window(self, reach: float, rows: Rows) -> Estimate:
+        __tracebackhide__ = True
+        changes = self.changes([node * reach for node in self.stencil.nodes], rows)
+        moved = changes[-1].abs().mul_(self.differences.own.roundoff)
+        return self.stencil.fit(changes, moved.add_(self.rounding(rows)), reach)
+
+    def central(self, rows: Rows) -> Estimate:
+        """From both sides alone, whatever lies between: at a kink, the mean of its slopes."""
+        far, near = (node * self.first for node in BOTH_SIDES.nodes[-2:-4:-1])
+        changes = self.changes([far, -far, near, -near], rows)
+        wide, slope = (changes[0] - changes[1]) / (2 * far), (changes[2] - changes[3]) / (2 * near)
+        error = (wide - slope).abs_() + self.rounding(rows) / near
+        return Estimate(slope, error.nan_to_num_(inf, inf))
+
+    def jumps(self, near: Estimate, reach: float, tiny: float, rows: Rows, clear: float) -> Tensor:
+        """What jumps add to the slope over a reach; zero where they are not `clear` times clear.
+
+        Past a kink or along a curve the local slope changes as much as the secant does. Only
+        jumps change the secant and leave the local slope, which is measured over `tiny`, alone.
+        """
+        sides, tiny = self.stencil.sides, max(tiny, self.finest)
+        signs = near.slope.new_tensor(sides) / len(sides)
+        ends = signs @ self.changes([side * reach for side in sides], rows)
+        before = signs @ self.changes([side * (reach - tiny) for side in sides], rows)
+        added = ends / reach - near.slope
+        doubt = ((ends - before) / tiny - near.slope).abs_() * clear
+        doubt += MARGIN * (near.error + self.rounding(rows) / tiny)
+        return added.where(doubt < added.abs(), 0)
+
+    def breaks(self, rows: Rows) -> Tensor:
+        """The rows with a jump, a pole or the end of the domain at the inputs, on this side."""
+        finest = min(self.finest, self.widest / _GROWTH**2)
+        changes = self.changes([finest * _GROWTH**power for power in range(3)], rows)
+        ratios = changes[1:] / changes[:-1]
+        # A change grows as the step does where there is a slope, and not at all past a jump.
+        diverges = ((ratios > 1 - 1 / _GROWTH) & (ratios < _GROWTH / 2)).all(0)
+        return ~changes[0].isfinite() | (
+            diverges & (changes[0].abs() > _GROWTH * MARGIN * self.rounding(rows))
+        )
+
+    @property
+    def _eps(self) -> float:
+        return self.differences.eps or 0.0

@@ -1,0 +1,78 @@
+"""How far each input may move without leaving the function's domain."""
+
+from math import inf
+
+import torch
+from torch import Tensor
+
+from gradconf.function.once import once
+from gradconf.oracles.precision import TORCH_STEP, Precision
+
+# Domains end at 0 and at +-1 far more often than anywhere else: roots, logarithms, probabilities,
+# inverse sines. Past such an edge an iteration may never end, or a device may assert.
+_EDGES = (-inf, -1.0, 0.0, 1.0, inf)
+_SHORT_OF_THE_EDGE = 7 / 8  # the edge itself is often outside too
+
+
+class Room:
+    """A set `eps` is the room of every input. An input that lies on an edge may go either way."""
+
+    def __init__(self, point: Tensor, precision: Precision, eps: float | None) -> None:
+        self._point = point
+        self._precision = precision
+        self.eps = eps
+
+    @once
+    def up(self) -> Tensor:
+        return self._to_an_edge(self._point)
+
+    @once
+    def down(self) -> Tensor:
+        return self._to_an_edge(-self._point)
+
+    @once
+    def either_way(self) -> Tensor:
+        return torch.minimum(self.up, self.down)
+
+    @once
+    def away(self) -> Tensor:
+        """For each input, the sign of the side with more room."""
+        return (self.up >= self.down).double().mul_(2).sub_(1)
+
+    @once
+    def scales(self) -> Tensor:
+        """For each input a power of two, at least one, that keeps a step from vanishing in it."""
+        size = self._point.abs().nan_to_num_(0, 0, 0).div_(self._precision.felt_up_to)
+        return size.clamp_(1, inf if self.eps is None else 1).log2_().floor_().exp2_()
+
+    def cramped(self, step: float) -> Tensor | None:
+        """The inputs that may not take this step to both sides, if there are any."""
+        if self.eps is not None or step <= TORCH_STEP:
+            return None
+        if step < self._least_room:  # the usual answer, for a third of the work
+            return None
+        found = self.either_way < step
+        return found if found.any() else None
+
+    def reach(self, direction: Tensor) -> float:
+        """The largest multiple of a direction that may be added to the inputs."""
+        strain = torch.maximum(direction / self.up, direction / -self.down).max()
+        return 1 / float(strain) if strain else inf
+
+    def fitted(self, direction: Tensor, reach: float, *, both_ways: bool) -> Tensor:
+        """The direction, shortened for each input that has too little room for `reach`."""
+        up, down = (self.either_way, self.either_way) if both_ways else (self.up, self.down)
+        return torch.maximum(torch.minimum(direction, up / reach), down / -reach)
+
+    @once
+    def _least_room(self) -> float:
+        distance = self._point.round().clamp_(-1, 1).sub_(self._point).abs_()
+        least = float(distance.min()) or float(distance.masked_fill_(distance == 0, 1).min())
+        return _SHORT_OF_THE_EDGE * least
+
+    def _to_an_edge(self, point: Tensor) -> Tensor:
+        if self.eps is not None:
+            return torch.full_like(point, self.eps)
+        edges = point.new_tensor(_EDGES)
+        above = edges[torch.bucketize(point, edges[1:-1], right=True) + 1]
+        return above.sub_(point).mul_(_SHORT_OF_THE_EDGE).nan_to_num_(inf, inf).clamp_(TORCH_STEP)
