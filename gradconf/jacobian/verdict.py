@@ -11,6 +11,8 @@ Route = Literal[
     "groups of inputs",
     "the full Jacobian",
     "torch's checker",
+    "a reference",
+    "a wider dtype",
 ]
 
 
