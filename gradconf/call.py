@@ -35,6 +35,7 @@ class Request(NamedTuple):
     inputs: Any
     kwargs: Mapping[str, Any] = {}
     bind: Callable[..., Binding] = Binding
+    reference: Callable[..., Any] | None = None  # the oracle, in place of finite differences
 
 
 class Call:

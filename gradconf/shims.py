@@ -8,7 +8,7 @@ from typing import Any
 
 from gradconf.call import Request
 from gradconf.checks import FIRST_ORDER_ONLY
-from gradconf.config.fields import FLAG, KINDS, contradiction, make_layer
+from gradconf.config.fields import FLAG, KINDS, Layer, contradiction, make_layer
 from gradconf.config.scope import caller
 from gradconf.function.gradient_binding import GradientBinding
 from gradconf.runner import verdict
@@ -19,6 +19,7 @@ def gradcheck(
     inputs: Any,
     *,
     kwargs: Mapping[str, Any] | None = None,
+    reference: Callable[..., Any] | None = None,
     eps: float | None = None,
     atol: float | None = None,
     rtol: float | None = None,
@@ -36,15 +37,14 @@ def gradcheck(
 ) -> bool:
     """Check the derivatives of `func(*inputs, **kwargs)` against finite differences.
 
+    With `reference`, a function of the same arguments, its outputs and derivatives are the truth.
     An option left at `None` comes from the scope. Every other setting is a keyword too, such as
     `check_noncontiguous=True`. Raises `CheckFailed`, or returns `False` if asked not to raise.
     """
-    options = _given(locals())
+    given = dict(locals())
     __tracebackhide__ = True
-    arguments = make_layer(options, caller("gradcheck"))
-    return verdict(
-        Request(func, inputs, _keywords(kwargs)), arguments, (), _raises(raise_exception)
-    )
+    request, arguments = requested(func, inputs, given, caller("gradcheck"))
+    return verdict(request, arguments, (), _raises(raise_exception))
 
 
 def gradgradcheck(
@@ -53,6 +53,7 @@ def gradgradcheck(
     grad_outputs: Any = None,
     *,
     kwargs: Mapping[str, Any] | None = None,
+    reference: Callable[..., Any] | None = None,
     eps: float | None = None,
     atol: float | None = None,
     rtol: float | None = None,
@@ -72,21 +73,35 @@ def gradgradcheck(
 
     It never compares the backward pass with the function: use `gradcheck` as well.
     """
-    options = _given(locals())
+    given = dict(locals())
     __tracebackhide__ = True
     source = caller("gradgradcheck")
-    if check_undefined_grad and options.get("check_backward_ad") is False:
+    request, arguments = requested(func, inputs, given, source)
+    if check_undefined_grad and arguments.values.get("check_backward_ad") is False:
         raise contradiction(source, "check_undefined_grad", "check_rev_over_rev")
     with_gaps = bool(gen_non_contig_grad_outputs)
     bind = partial(GradientBinding, grad_outputs=grad_outputs, with_gaps=with_gaps)
-    request, arguments = Request(func, inputs, _keywords(kwargs), bind), make_layer(options, source)
+    request = request._replace(bind=bind)
     return verdict(request, arguments, FIRST_ORDER_ONLY, _raises(raise_exception))
+
+
+def requested(
+    func: Callable[..., Any], inputs: Any, keywords: Mapping[str, Any], source: str
+) -> tuple[Request, Layer]:
+    """What a shim's `keywords` ask for. `source` names the call in errors about them."""
+    __tracebackhide__ = True
+    reference = keywords.get("reference")
+    if reference is not None and not callable(reference):
+        raise TypeError(f"reference must be a function of func's arguments: {reference!r:.80}")
+    request = Request(func, inputs, _keywords(keywords.get("kwargs")), reference=reference)
+    return request, make_layer(_given(keywords), source)
 
 
 _NO_SETTINGS = (
     "func",
     "inputs",
     "kwargs",
+    "reference",
     "grad_outputs",
     "gen_non_contig_grad_outputs",
     "raise_exception",
@@ -94,14 +109,14 @@ _NO_SETTINGS = (
 _RENAMED = {"check_fwd_over_rev": "check_forward_ad", "check_rev_over_rev": "check_backward_ad"}
 
 
-def _given(arguments: dict[str, Any]) -> dict[str, Any]:
+def _given(arguments: Mapping[str, Any]) -> dict[str, Any]:
     """The settings among a shim's arguments."""
     named = {
         _RENAMED.get(name, name): value
         for name, value in arguments.items()
         if value is not None and name not in _NO_SETTINGS
     }
-    named = {**named.pop("settings"), **named}
+    named = {**named.pop("settings", {}), **named}
     return {name: _plain(name, value) for name, value in named.items()}
 
 
