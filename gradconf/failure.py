@@ -29,6 +29,7 @@ class CheckFailed(GradcheckError):
     analytical: float | complex | None = None
     numerical: float | complex | None = None
     operator: str | None = None  # what an `unsupported` error blames, where that is known
+    culprit: str | None = None  # what inside the function is to blame, with its file and line
 
     def __init__(self, cause: Cause, text: str, **fields: Any) -> None:
         super().__init__(text)

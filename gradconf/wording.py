@@ -1,5 +1,7 @@
 """Small pieces of the reports that people read."""
 
+from collections.abc import Iterator, Sequence
+
 _WIDTH = 200  # two lines of a usual terminal
 
 
@@ -11,3 +13,12 @@ def one_line(text: str) -> str:
 
 def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
+def columns(rows: Sequence[Sequence[str]], numbers: int = 0) -> Iterator[str]:
+    """The lines of a table. The last `numbers` columns are aligned to the right."""
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    signs = "<" * (len(widths) - numbers) + ">" * numbers
+    for row in rows:
+        cells = zip(row, signs, widths, strict=True)
+        yield "  ".join(f"{cell:{sign}{width}}" for cell, sign, width in cells).rstrip()

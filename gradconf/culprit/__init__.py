@@ -1,0 +1,1 @@
+"""After a failure: what inside the function is to blame."""

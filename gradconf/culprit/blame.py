@@ -1,0 +1,125 @@
+"""Adding the culprit to a failure, or finding that a stock operator is meant to fail so."""
+
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+from gradconf.call import Call
+from gradconf.checks import load
+from gradconf.culprit.conventions import StandIns, Use
+from gradconf.culprit.search import MOST_NAMED, find_culprits
+from gradconf.culprit.tap import at
+from gradconf.culprit.witness import witness_of
+from gradconf.custom.identity import identify
+from gradconf.failure import CheckFailed, failure
+from gradconf.function.binding import Binding
+from gradconf.function.interruptions import is_interruption
+
+_MODES = ("backward_ad", "forward_ad")
+_MOST_USES = 8  # of conventions that are tried one by one, at a whole check each
+_ENTRY_LINES = 3  # of a message: its headline and the two numbers
+
+
+def blamed(call: Call, error: CheckFailed, check: str | None) -> CheckFailed:
+    """`error`, or a truer one. `check` is `None` for a comparison that some check has derived."""
+    if error.cause not in ("wrong_gradient", "precision") or error.culprit is not None:
+        return error
+    checks = [check] if check else []
+    if check in (None, "parameters"):
+        checks = [mode for mode in _MODES if mode in call.usable]
+    with _harmless(call):
+        by_differences = set(checks) <= set(_MODES) and call.request.reference is None
+        if by_differences and (truer := _without_conventions(call, error, checks)):
+            return truer
+    _name_culprit(call, error, checks)
+    return error
+
+
+@contextmanager
+def _harmless(call: Call) -> Iterator[None]:
+    """A function that objects to being looked into keeps its failure as it is."""
+    try:
+        yield
+    except Exception as error:
+        if is_interruption(error):
+            raise
+    finally:
+        call.binding.restore()
+        call.subject.forget_results()
+
+
+def _name_culprit(call: Call, error: CheckFailed, checks: Sequence[str]) -> None:
+    if error.cause != "wrong_gradient":
+        return
+    with _harmless(call):
+        if not (found := find_culprits(call, error, checks)):
+            return
+        error.culprit = named = "; ".join(each.label for each in found)
+        # Whoever checks `Foo.apply` need not be told that Foo is at fault.
+        owner = getattr(call.request.func, "__self__", None)
+        if not (isinstance(owner, type) and (own := identify(owner)) and own.label in named):
+            evidence = dict.fromkeys(each.evidence for each in found)
+            # Before a hint, which guesses at what the culprit is known to do.
+            known, hint, guess = error.text.partition("\n  Hint:")
+            error.text = f"{known}\n  Culprit: {named}\n  {' '.join(evidence)}{hint}{guess}"
+
+
+def _without_conventions(call: Call, error: CheckFailed, modes: list[str]) -> CheckFailed | None:
+    listing = StandIns()
+    with listing.on(call.binding):
+        call.subject.run(call.binding.tensors)
+    uses = [use for use in listing.uses if error.cause != "precision" or use[0].is_staircase]
+    if not uses:
+        return None
+    with _standing_in(call, uses) as plain:
+        if (left := _failure_of(plain, modes)) is not None:
+            if left.cause == "wrong_gradient":  # and at an entry that no convention touches
+                _name_culprit(plain, left, modes)
+                return left
+            is_cleared = error.cause == "wrong_gradient" and witness_of(plain, error) is None
+            return left if is_cleared and left.cause in ("kink", "precision") else None
+    for use in uses[:_MOST_USES]:
+        others = [each for each in uses if each != use]
+        with _standing_in(call, others) as plain:
+            uses = others if _failure_of(plain, modes) is None else uses
+    return _by_design(error, uses) if uses else None  # or else the failure just does not recur
+
+
+@contextmanager
+def _standing_in(call: Call, uses: Collection[Use]) -> Iterator[Call]:
+    def bind(*args: Any, **kwargs: Any) -> Binding:
+        binding = call.request.bind(*args, **kwargs)
+        binding.func = StandIns(uses).around(binding.func)
+        return binding
+
+    with Call.derived(call, call.request._replace(bind=bind)) as plain:
+        yield plain
+
+
+def _failure_of(call: Call, modes: Sequence[str]) -> CheckFailed | None:
+    has_parameters = bool(call.binding.parameter_slots)
+    try:
+        for mode in modes:
+            load(mode)(call)
+        if has_parameters and "backward_ad" in modes:
+            call.compare_jacobians(call.reverse, call.parameter_columns)
+    except CheckFailed as error:
+        return error
+    return None
+
+
+def _by_design(error: CheckFailed, uses: list[Use]) -> CheckFailed:
+    uses = uses[:MOST_NAMED]
+    named = "; ".join(convention.name + at(line) for convention, line in uses)
+    advice = dict.fromkeys(text for each, _ in uses for text in (each.what, each.remedy))
+    shown, *numbers = map(str.strip, error.text.splitlines()[:_ENTRY_LINES])
+    fields = {name: value for name, value in vars(error).items() if name not in ("cause", "text")}
+    return failure(
+        "by_design",
+        f"the gradient of {uses[0][0].name} differs from finite differences by design",
+        *advice,
+        f"Culprit: {named}",
+        f"Nothing else is wrong. It showed as: {shown}",
+        *numbers,
+        **fields | {"culprit": named},
+    )

@@ -1,0 +1,1 @@
+"""Seeing the custom Functions that some code calls: what the culprit and the watch share."""

@@ -1,0 +1,82 @@
+"""One call of a custom Function, kept so that it can be checked alone."""
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_leaves, tree_unflatten
+
+from gradconf.call import Request
+from gradconf.custom.identity import Identity
+from gradconf.function import tree
+from gradconf.function.layouts import copy_with_strides
+from gradconf.function.stand_ins import with_attributes
+
+
+class Recorded(NamedTuple):
+    request: Request
+    autocast: dict[str, torch.dtype]  # by the type of device
+
+    @contextmanager
+    def as_it_ran(self) -> Iterator[Request]:
+        with ExitStack() as stack:
+            for device, dtype in self.autocast.items():
+                stack.enter_context(torch.autocast(device, dtype))
+            yield self.request
+
+    def widened(self) -> "Recorded | None":
+        """The same call in double precision, unless it is in that already."""
+        given = (self.request.inputs, self.request.kwargs)
+        tensors = list(tree.tensors_in(given, "").values())
+        if not any(each.dtype in _WIDER for each in tensors):
+            return None
+        wide = (
+            each.detach().to(_WIDER.get(each.dtype, each.dtype)).requires_grad_(each.requires_grad)
+            for each in tensors
+        )
+        inputs, kwargs = tree.replace(given, wide)
+        return Recorded(self.request._replace(inputs=inputs, kwargs=kwargs), {})
+
+
+_WIDER = dict.fromkeys((torch.float16, torch.bfloat16, torch.float32), torch.float64)
+_WIDER[torch.complex64] = torch.complex128
+
+
+def record(cls: Any, identity: Identity, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Recorded:
+    """Copy the arguments, before the Function or later code can write to them."""
+    func: Callable[..., Any] = partial(_apply, cls)
+    if identity.operator is not None:  # torch has added what it needs to dispatch this one call
+        if hasattr(args[-1], "input_spec"):
+            args = tree_unflatten(list(args[:-1]), args[-1].input_spec)
+        func, args, kwargs = identity.operator, args[:-1], args[-1].keyword_only_args
+    with torch._C.DisableTorchFunction():
+        tensors = list(tree.tensors_in((args, kwargs), "").values())
+        # Code that is passed in may hold a parameter that is also an argument, as an adjoint
+        # solver's does. A copy would part the two.
+        keeps_leaves = any(map(callable, tree_leaves((args, kwargs))))
+        copies = (
+            each if keeps_leaves and each.is_leaf and each.requires_grad else _copy(each)
+            for each in tensors
+        )
+        args, kwargs = tree.replace((tuple(args), kwargs), copies)
+        devices = {each.device.type for each in tensors}
+    autocast = {
+        device: torch.get_autocast_dtype(device)
+        for device in filter(torch.amp.is_autocast_available, devices)
+        if torch.is_autocast_enabled(device)
+    }
+    return Recorded(Request(func, args, kwargs), autocast)
+
+
+def _apply(cls: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Past an `apply` of the class's own, which has prepared these arguments already."""
+    __tracebackhide__ = True
+    return vars(torch.autograd.Function)["apply"].__func__(cls, *args, **kwargs)
+
+
+def _copy(tensor: Tensor) -> Tensor:
+    copy = copy_with_strides(tensor.detach()).requires_grad_(tensor.requires_grad)
+    return with_attributes(tensor, copy)
