@@ -168,7 +168,7 @@ class CarefulProbes:
                 break
         return worst
 
-    def units(self) -> Tensor:
+    def _units(self) -> list[float]:
         differences, subject = self._differences, self._jacobian.subject
         units = []
         for output, part in enumerate(subject.outputs.parts):
@@ -181,7 +181,7 @@ class CarefulProbes:
             elif self._tolerance.follows_scale and size.typical:
                 atol = min(atol, self._tolerance.atol * size.typical)
             units.append(subject.smallest_fault(atol) or torch.finfo(torch.float32).tiny)
-        return for_rows(subject.outputs, units)
+        return units
 
     def _turn(self, one_sided: bool, insist: bool) -> bool:
         __tracebackhide__ = True
@@ -241,7 +241,8 @@ class CarefulProbes:
         rounding = _SUMS * self._differences.precision.roundoff * (estimate.slope.abs() + typical)
         estimate = Estimate(estimate.slope, estimate.error + rounding)
         weights = self._draws.vector(outputs.size) if weights is None else weights
-        return Probe(line.direction, estimate, self.units(), weights)
+        units = self._units()
+        return Probe(line.direction, estimate, for_rows(outputs, units), min(units), weights)
 
     def _size(self, output: int) -> Size:
         slope = self.measurements.slopes[output]

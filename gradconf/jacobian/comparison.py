@@ -26,6 +26,7 @@ _ONE_LADDER = 10
 _ONE_SEARCH = 300  # ladders of steps and a search, which may well leave a sweep to do
 _FAST_MODE_SWEEP = 2**10  # about as much as three searches
 _LONG_SWEEP = 2**14  # seconds for a small function; beyond it, a small measured noise is accepted
+_HEADROOM = 16  # by which a derivative inside a function commonly differs from that of the whole
 _FEW_ROWS = 8  # whose whole rows are computed to weight the inputs
 
 
@@ -201,6 +202,9 @@ class Comparison:
         """An infinite slope or value spreads NaN over entries that are not at fault."""
         __tracebackhide__ = True
         entry = verdict.detail
+        if verdict.is_bug and self._is_out_of_range():
+            detail = entry if isinstance(entry, Entry) else Unresolved(0, 0, inf)
+            return verdict._replace(shown=Shown.IMPRECISE, detail=detail)
         if not verdict.is_bug or not isinstance(entry, Entry):
             return verdict
         if all(abs(each) < inf for each in entry.analytical):
@@ -214,6 +218,14 @@ class Comparison:
             if found is not None and found.shown is Shown.KINK:
                 return found._replace(route=verdict.route)
         return verdict
+
+    def _is_out_of_range(self) -> bool:
+        """Whether derivatives underflow or overflow on their way through a float16 term."""
+        __tracebackhide__ = True
+        if self._differences.inner is None:
+            return False
+        limits, size = torch.finfo(self._differences.precision.dtype), self._sizes.largest()
+        return not limits.tiny * _HEADROOM < (size or 1) < limits.max / _HEADROOM
 
     def _careful(self, jacobian: Jacobian) -> CarefulProbes:
         search = Search(jacobian, self._tolerance, self._sizes)

@@ -12,13 +12,14 @@ from gradconf.jacobian.modes import Jacobian
 from gradconf.jacobian.sizes import Sizes
 from gradconf.jacobian.tolerance import FAINT, OWN_ROUNDING, Size, Tolerance
 from gradconf.jacobian.verdict import Entry, Shown, Verdict
-from gradconf.oracles.ladder import RUNG, measure, over_the_stairs, stair_width
+from gradconf.oracles.ladder import RUNG, fixed_aim, measure, over_the_stairs, stair_width
 from gradconf.oracles.line import Line
 from gradconf.oracles.precision import MARGIN, TORCH_STEP
 from gradconf.oracles.stencils import BOTH_SIDES, ONE_SIDE, Estimate
 
 _MOST_ROWS = 2**15  # in one ladder, to bound memory
 _AIM = 1 / 16  # of what is allowed: the error at which an entry's ladder stops
+_OTHER_STEPS = (0.71875, 0.546875)  # of few bits, to add exactly, but far from a power of two
 
 
 class _Doubt(NamedTuple):
@@ -131,6 +132,7 @@ class Judge:
         distance = self._size(doubt, doubt.analytical - best.slope).nan_to_num_(inf, inf)
         while wrong.any():
             row = int(distance.masked_fill(~wrong, -1).argmax()) // len(doubt.columns)
+            self._confirm(doubt, best, row, [both, left, right])
             has_jumps |= self._restate(doubt, best, row)
             open_ &= ~self._agrees(doubt, best) | kink
             wrong &= self._differs(doubt, best)
@@ -210,6 +212,27 @@ class Judge:
             return unresolved
         found = [self._line(column, side).breaks(doubt.rows) for column in doubt.columns]
         return unresolved & torch.stack(found, 1)
+
+    def _confirm(self, doubt: _Doubt, best: Estimate, row: int, sides: list[Estimate]) -> None:
+        """Measure a row again at other steps, and keep the slope that is nearest to autograd's.
+
+        Among many noisy windows one has a small misfit by chance, and it is that one that accuses.
+        """
+        __tracebackhide__ = True
+        for offset, column in enumerate(doubt.columns):
+            side = min(
+                (0, -1, 1), key=lambda side: float(sides[(0, 2, 1)[side]].error[row, offset])
+            )
+            given, line = float(doubt.analytical[row, offset]), self._line(column, side)
+            distance = abs(given - float(best.slope[row, offset]))
+            for share in _OTHER_STEPS if distance < inf else ():
+                scale = share * self._scale(column) * (side or 1)
+                other = Line(self._differences, share * line.direction, line.stencil)
+                aim = fixed_aim(abs(scale) * distance * _AIM**2)
+                slope, error = map(float, measure(other, aim, doubt.rows[row, None]).estimate)
+                if abs(given - slope / scale) - MARGIN * error / abs(scale) < distance / 2:
+                    best.slope[row, offset] = slope / scale
+                    best.error[row, offset] = error / abs(scale)
 
     def _restate(self, doubt: _Doubt, best: Estimate, row: int) -> bool:
         """Before an accusation, look for a staircase. Returns whether that changed `best`."""

@@ -14,6 +14,7 @@ from gradconf.jacobian.tolerance import FAINT
 from gradconf.jacobian.verdict import Nonlinearity, Shown, Verdict
 
 _SPARSE = 0.75  # draws above it are a quarter of all; kernels call under a half sparse
+_NUDGE = 2**-12  # of a vector: it changes every rounding, and little of a clipped result
 _SUMS = 16  # spacings by which the same terms differ when they are added up in another order
 
 
@@ -35,7 +36,9 @@ def try_in_pieces(jacobian: Jacobian, sizes: Sizes, columns: range) -> Verdict |
         shares.append(jacobian.apply(sparse.neg_()).neg_())
     apart = (share for _, share in jacobian.apply_apart(rest))
     shares.append(sum(apart, start=next(apart)))
-    found = disagreement(jacobian, sizes, whole, shares, len(span), "sparse and negated pieces")
+    found = disagreement(
+        jacobian, sizes, vector, whole, shares, len(span), "sparse and negated pieces"
+    )
     if found is None or len(jacobian.subject.outputs.parts) == 1:
         return found
     return _blame_an_output(jacobian, sizes, rest) or found
@@ -44,6 +47,7 @@ def try_in_pieces(jacobian: Jacobian, sizes: Sizes, columns: range) -> Verdict |
 def disagreement(
     jacobian: Jacobian,
     sizes: Sizes,
+    vector: Tensor,
     whole: Tensor,
     shares: Sequence[Tensor],
     count: int,
@@ -61,6 +65,10 @@ def disagreement(
     if not (excess > 0).any():
         return None
     excess -= sizes.loosest_atol() * sqrt(count)
+    # Where large terms cancel, a product's rounding is unrelated to its size. So measure it.
+    nudge = 1 + max(_NUDGE, 2 * jacobian.differences.precision.roundoff)
+    again = jacobian.apply(vector * nudge).div_(nudge).narrow(0, start, len(whole))
+    excess -= _SUMS * largest(again.sub_(whole).nan_to_num_(0, 0, 0))
     worst = int(excess.argmax())
     if not excess[worst] > 0:
         return None
@@ -75,7 +83,9 @@ def _blame_an_output(jacobian: Jacobian, sizes: Sizes, vector: Tensor) -> Verdic
         if output is not None:
             part, alone = jacobian.source.parts[output], torch.zeros_like(vector)
             alone[part.start : part.stop] = vector[part.start : part.stop]
-            found = disagreement(jacobian, sizes, jacobian.apply(alone), [share], part.size, "")
+            found = disagreement(
+                jacobian, sizes, alone, jacobian.apply(alone), [share], part.size, ""
+            )
             if found is not None and isinstance(found.detail, Nonlinearity):
                 return found._replace(detail=found.detail._replace(output=output))
     return None

@@ -12,7 +12,7 @@ from gradconf.jacobian.modes import Jacobian, Probe
 from gradconf.jacobian.sizes import Sizes
 from gradconf.jacobian.tolerance import GROSS, Tolerance
 from gradconf.jacobian.verdict import Region, Shown, Verdict
-from gradconf.oracles.ladder import measure, over_the_stairs
+from gradconf.oracles.ladder import fixed_aim, measure, over_the_stairs
 from gradconf.oracles.line import Line
 from gradconf.oracles.precision import MARGIN
 from gradconf.oracles.stencils import BOTH_SIDES, Estimate
@@ -38,16 +38,20 @@ class Search:
         by_rows = self._jacobian.by_rows()
         if by_rows is None or len(rows) == 1:
             return int(rows[0])
-        whole, least = by_rows.share(probe, rows), float(probe.unit.min())
+        vector = by_rows.weights_of(probe, rows)
+        whole = by_rows.apply(vector)
         while len(rows) > 1:
             halves = rows.chunk(2)
-            shares = [by_rows.share(probe, *pair) for pair in zip(halves, (1, -1), strict=True)]
-            scaled = [each * least for each in shares]
-            found = disagreement(by_rows, self._sizes, whole * least, scaled, len(rows), "halves")
-            if found is not None:
+            vectors = [by_rows.weights_of(probe, each) for each in halves]
+            shares = [by_rows.apply(vectors[0]), by_rows.apply(-vectors[1]).neg_()]
+            if found := disagreement(
+                by_rows, self._sizes, vector, whole, shares, len(rows), "halves"
+            ):
                 return found
-            pairs = zip(halves, shares, strict=True)
-            rows, whole = max(pairs, key=lambda pair: abs(by_rows.difference(probe, *pair)))
+            left = [
+                abs(by_rows.difference(probe, *pair)) for pair in zip(halves, shares, strict=True)
+            ]
+            rows, vector, whole = (each[left[1] > left[0]] for each in (halves, vectors, shares))
         return int(rows[0])
 
     def in_row(self, row: int, line: Line, slope: float) -> Verdict | None:
@@ -145,7 +149,7 @@ class Search:
     @staticmethod
     def _measure(line: Line, row: int, aim: float) -> Estimate:
         rows = torch.tensor([row], device=line.direction.device)
-        return measure(line, lambda found: torch.full_like(found.error, aim), rows).estimate
+        return measure(line, fixed_aim(aim), rows).estimate
 
 
 def _part_of(line: Line, positions: Tensor) -> Line:

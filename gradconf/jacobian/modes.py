@@ -30,6 +30,7 @@ class Probe(NamedTuple):
     direction: Tensor
     estimate: Estimate
     unit: Tensor  # for each row, the size of the faults that are looked for
+    least: float  # of the units
     weights: Tensor  # over the rows, in reverse mode
 
 
@@ -160,20 +161,20 @@ class ByRows(Jacobian):
             bands[band] = inf
             wanted = (float(error[band].norm()) / _BLOCK_NOISE) ** 2
             for rows in band.chunk(ceil(min(max(wanted, 1), _MOST_BLOCKS))):
-                size = abs(self.difference(probe, rows, self.share(probe, rows)))
+                size = abs(self.difference(probe, rows, self.apply(self.weights_of(probe, rows))))
                 yield Residual(rows, size, float(error[rows].norm()))
 
-    def share(self, probe: Probe, rows: Tensor, factor: float = 1) -> Tensor:
-        """The gradient from some rows of a probe, in its units."""
-        __tracebackhide__ = True
-        weights, least = self.source.zeros(), float(probe.unit.min())
-        weights[rows] = probe.weights[rows] * (factor * least / probe.unit[rows])
-        return self.apply(weights).div_(factor * least)
+    def weights_of(self, probe: Probe, rows: Tensor) -> Tensor:
+        """A probe's weights on some rows, smaller where the faults that are sought are larger."""
+        weights = self.source.zeros()
+        weights[rows] = probe.weights[rows] * (probe.least / probe.unit[rows])
+        return weights
 
     @staticmethod
     def difference(probe: Probe, rows: Tensor, gradient: Tensor) -> float:
+        """The residual of some rows, from the gradient of their `weights_of`."""
         numerical = probe.weights[rows].dot(probe.estimate.slope[rows] / probe.unit[rows])
-        return float((gradient.dot(probe.direction) - numerical).nan_to_num(inf))
+        return float((gradient.dot(probe.direction) / probe.least - numerical).nan_to_num(inf))
 
     def row(self, position: int) -> Tensor:
         __tracebackhide__ = True

@@ -47,10 +47,11 @@ class Sizes:
             for output, size in enumerate(self._measured(range(differences.subject.inputs.size)))
         )
 
-    def any_moves(self) -> bool:
+    def largest(self) -> float:
+        """The steepest slope that stands clear of its error, or zero."""
         __tracebackhide__ = True
         every = range(self._differences.subject.inputs.size)
-        return any(typical for typical, _ in self._measured(every))
+        return max(steepest for _, steepest in self._measured(every))
 
     def _measured(self, columns: range) -> list[tuple[float, float]]:
         """For each output, a typical entry and the largest slope."""

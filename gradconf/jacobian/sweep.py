@@ -40,5 +40,7 @@ def sweep(jacobian: Jacobian, sizes: Sizes, judge: Judge, columns: range) -> Ver
     # One-hot vectors gave the entries. A dense one, as in training, must agree with them.
     summed, span = jacobian.times(analytical, vector, columns)
     whole, count = product[span.start : span.stop], len(jacobian.span(columns))
-    found = disagreement(jacobian, sizes, whole, [summed], count, "one-hot pieces", span.start)
+    found = disagreement(
+        jacobian, sizes, vector, whole, [summed], count, "one-hot pieces", span.start
+    )
     return found or undecided or Verdict(Shown.WITHIN_NOISE if judge.used_noise else Shown.PROVEN)

@@ -28,7 +28,7 @@ def has_clear_entry(differences: Differences, tolerance: Tolerance, sizes: Sizes
     if tolerance.follows_scale:  # any slope that stands clear of the noise is then held to account
         if differences.precision.is_double and steepness(whole) > least:
             return True
-        return sizes.any_moves()
+        return sizes.largest() > 0
     # Follow the steepest half of the inputs until some entry must exceed the tolerance.
     steepest = steepness(span)
     while steepest <= least * len(span) and len(span) > 1 and steepest > 0:

@@ -35,6 +35,10 @@ class Measured(NamedTuple):
     has_jumps: bool
 
 
+def fixed_aim(error: float) -> Aim:
+    return lambda estimate: torch.full_like(estimate.error, error)
+
+
 def measure(line: Line, aim: Aim, rows: Tensor | None = None) -> Measured:
     __tracebackhide__ = True
     first = line.window(line.first, EVERY_ROW if rows is None else rows)
@@ -83,13 +87,17 @@ def _climb(line: Line, aim: Aim, rows: Tensor, first: Estimate) -> tuple[Estimat
     __tracebackhide__ = True
     best, reach = Estimate(first.slope.clone(), first.error.clone()), line.first
     noise, wanted = first.error * reach, aim(first)
+    loudest = noise.clone()
     active = ((best.error > wanted) & (noise < inf)).nonzero()[:, 0]
     while len(active) and reach < line.widest:
         reach = min(reach * RUNG, line.widest)
         window, before = line.window(reach, rows[active]), best.of(active)
+        # One window's misfit is often small by chance, but noise that was seen has not gone.
+        loudest[active] = misfit = loudest[active].maximum(window.error * reach)
+        window = Estimate(window.slope, misfit / reach)
         better = (window.error < before.error) & ~_conflict(window, before)
         best.slope[active], best.error[active] = window.where(better, before)
-        misfit, wanted = window.error * reach, aim(best)
+        wanted = aim(best)
         is_noise = misfit <= _STILL_NOISE * noise[active]
         active = active[is_noise & (best.error[active] > wanted[active])]
     return best, wanted
