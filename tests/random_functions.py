@@ -14,7 +14,8 @@ from tests.operators import CHECKERS
 
 
 def _matrix(rows, like):
-    values = leaf(like.shape[-1], rows, seed=rows, dtype=like.dtype).detach()
+    wide = torch.promote_types(like.dtype, torch.float64)
+    values = leaf(like.shape[-1], rows, seed=rows, dtype=wide).detach().to(like.dtype)
     return values / like.shape[-1] ** 0.5
 
 

@@ -10,8 +10,8 @@ from gradconf.function.draws import Draws
 from gradconf.jacobian.bound import Evidence, chance
 from gradconf.jacobian.locate import Search
 from gradconf.jacobian.modes import SUSPECT, Jacobian, Probe, Residual
-from gradconf.jacobian.sizes import aiming, finest_aim, typical_slopes, value_of
-from gradconf.jacobian.tolerance import RESOLVED, Size, Tolerance, typical_entry
+from gradconf.jacobian.sizes import aiming, clear_slopes, finest_aim, typical_slopes, value_of
+from gradconf.jacobian.tolerance import FAINT, RESOLVED, Size, Tolerance, typical_entry
 from gradconf.jacobian.verdict import Verdict
 from gradconf.oracles.differences import Differences, for_rows
 from gradconf.oracles.ladder import measure
@@ -27,7 +27,7 @@ _NEGLIGIBLE = 1 / 64  # of a fault: a smaller residual is not worth a search
 _SUMS = 16  # spacings by which autograd's own sums are rounded
 # Backward passes often borrow a float32 constant or series. No step reveals that error.
 _APPROXIMATION = torch.finfo(torch.float32).eps
-_LOUD_ROW = 25  # a dense slope adds up many entries, so only this part of it earns rtol
+_LOUD_ROW = 4  # a dense slope adds up many entries, so only this part of it earns rtol
 
 
 class Measurements:
@@ -40,6 +40,12 @@ class Measurements:
         self._draws = Draws(differences.subject.inputs.device, stream=7)
         self._kept: dict[tuple[bool, int], tuple[Line, Estimate]] = {}
         self.slopes = [0.0] * len(differences.subject.outputs.parts)  # typical, for each output
+
+    @property
+    def steepest(self) -> Tensor:
+        """For each row, the largest slope that stood clear of its error."""
+        slopes = [clear_slopes(self._differences, each).abs_() for _, each in self._kept.values()]
+        return torch.stack(slopes).amax(0)
 
     def turns(self) -> Iterator[bool]:
         """Whether the inputs move to one side: those that are near an edge do, on their own."""
@@ -125,13 +131,18 @@ class CarefulProbes:
         self._searches = 0
         self.problem: Verdict | None = None  # the worst that a judged entry has shown
         self.unexplained = False  # a residual stands clear of its noise, yet no entry is wrong
-        self.unresolved = False  # some row stays under its noise
+        self._unresolved = jacobian.subject.outputs.zeros().bool()
         self._noisiest: tuple[int, Line] | None = None
         self.errors = jacobian.subject.outputs.zeros()  # for each row, the least in the worse turn
 
     @property
     def found_a_bug(self) -> bool:
         return self.problem is not None and self.problem.is_bug
+
+    @property
+    def unresolved(self) -> bool:
+        """Whether a row stays under a noise that is not faint beside its own steepest slope."""
+        return bool((self._unresolved & (self.errors > FAINT * self.measurements.steepest)).any())
 
     def prove(self, *, insist: bool) -> bool:
         """Whether the miss bound is met. `insist` goes on while it is in reach."""
@@ -228,7 +239,7 @@ class CarefulProbes:
             if (usable == unseen).all() and self._agree(line, estimate, usable):
                 torch.minimum(least, estimate.error, out=least)
                 return
-        self.unresolved = True
+        self._unresolved |= unseen
 
     def _agree(self, line: Line, estimate: Estimate, usable: Tensor) -> bool:
         __tracebackhide__ = True

@@ -117,7 +117,9 @@ class Judge:
         open_ = ~self._agrees(doubt, slopes)
         if not open_.any():
             return None
-        (both, _), (left, _), (right, _) = (self._slopes(doubt, side) for side in (0, -1, 1))
+        (both, left, right), jumps = zip(
+            *(self._slopes(doubt, side) for side in (0, -1, 1)), strict=True
+        )
         best = both.or_better(left).or_better(right)
         allowed = self._allowed(doubt, best)
         corner = (left.slope - right.slope).abs() > MARGIN * (left.error + right.error) + allowed
@@ -145,7 +147,7 @@ class Judge:
                 open_[row] &= width < self._differences.precision.stair
         if open_.any() and not has_jumps:
             open_ &= ~self._passes_in_torch(doubt)
-        if (open_ & kink).any():
+        if (open_ & kink).any() and not (has_jumps or any(jumps)):
             return self._verdict(Shown.KINK, doubt, open_ & kink, distance, best, left, right)
         if open_.any():
             return self._verdict(Shown.IMPRECISE, doubt, open_, distance, best, left, right)

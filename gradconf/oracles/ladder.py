@@ -57,15 +57,16 @@ def measure(line: Line, aim: Aim, rows: Tensor | None = None) -> Measured:
 def over_the_stairs(line: Line, row: Tensor, near: Estimate) -> Estimate | None:
     """The slope of one row at larger steps, if `near` is only that of one stair."""
     __tracebackhide__ = True
-    best, reach = None, line.first
-    while (reach := reach * RUNG) <= line.widest:
+    best, reach, has_jumped = None, line.first, False
+    tiny = line.first / _INSIDE_A_STAIR
+    while reach <= line.widest:
         window = line.window(reach, row)
         if best is not None:
             best = best.or_better(window)
-        elif _conflict(window, near) and line.jumps(
-            near, reach, line.first / _INSIDE_A_STAIR, row, _CLEAR_ALONE
-        ):
-            best = window
+        else:
+            has_jumped = has_jumped or bool(line.jumps(near, reach, tiny, row, _CLEAR_ALONE))
+            best = window if has_jumped and _conflict(window, near) else None
+        reach *= RUNG
     return best
 
 
