@@ -1,6 +1,7 @@
 """The function under test, seen as a map between two real vectors."""
 
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from functools import cached_property
 from math import copysign, nan, sqrt
 from typing import Any
@@ -15,6 +16,9 @@ from gradconf.function.interruptions import is_interruption
 from gradconf.function.space import Space, is_float, largest
 from gradconf.function.stand_ins import dressed_as, with_attributes
 
+Watcher = AbstractContextManager[object]
+_UNWATCHED = nullcontext()
+
 
 class Subject:
     """`eps` is the step of torch's check, under which the outputs must keep their shapes."""
@@ -24,6 +28,7 @@ class Subject:
     def __init__(self, binding: Binding, eps: float = 1e-6) -> None:
         __tracebackhide__ = True
         self.binding = binding
+        self._watcher: Watcher | None = None
         self.last_error: Exception | None = None  # the latest, from a point near the inputs
         self._eps = eps
         result = binding.first_call()
@@ -111,10 +116,15 @@ class Subject:
                 return f"the dtype of {part.path} changes from {part.dtype} to {result.dtype}"
         return None
 
-    def around(self, direction: Tensor, steps: Sequence[float]) -> list[Tensor]:
-        """The values at `point + step * direction`. NaN where the function refuses a point."""
+    def around(
+        self, direction: Tensor, steps: Sequence[float], watcher: Watcher | None = None
+    ) -> list[Tensor]:
+        """The values at `point + step * direction`. NaN where the function refuses a point.
+
+        The first evaluation runs inside `watcher`.
+        """
         __tracebackhide__ = True
-        pieces = self.inputs.split(direction)
+        pieces, self._watcher = self.inputs.split(direction), watcher
         try:
             return [self._value_at(direction, pieces, step) for step in steps]
         finally:
@@ -176,8 +186,11 @@ class Subject:
                 tensors[slot] = dressed_as(tensors[slot], leaf)
             else:
                 torch.add(values, piece, alpha=step, out=binding.kept[slot].memory)
+        watcher, self._watcher = self._watcher or _UNWATCHED, None
         try:
-            return self.pick(binding.call(tensors, moved=True))
+            with watcher:
+                result = binding.call(tensors, moved=True)
+            return self.pick(result)
         except Exception as error:  # our step left the domain: the user did not choose this point
             if is_interruption(error):
                 raise

@@ -144,47 +144,49 @@ class Comparison:
 
     def _decide_carefully(self, jacobian: Jacobian) -> Verdict:
         __tracebackhide__ = True
-        differences = self._differences
-        probes = self._careful(jacobian)
-        owes_a_sweep = differences.own.is_double and self._may_sweep(jacobian, _LONG_SWEEP)
-        if probes.prove(insist=owes_a_sweep and differences.precision.is_double):
+        own, probes = self._differences.own, self._careful(jacobian)
+        # Noise excuses nothing in float64 while the full Jacobian is quickly built.
+        owes_a_sweep = own.is_double and self._may_sweep(jacobian, _LONG_SWEEP)
+        if probes.prove(insist=owes_a_sweep and self._differences.precision.is_double):
             return self._if_linear(jacobian, Verdict(Shown.PROVEN, route="ladders of steps"))
-        unresolved = None
-        if not (probes.found_a_bug or owes_a_sweep or probes.unexplained):
-            before = self._subject.binding.evaluations
-            unresolved = Groups(jacobian, probes, self._columns).examine()
-            used_groups = self._subject.binding.evaluations > before
-            route: Route = "groups of inputs" if used_groups else "ladders of steps"
-        else:
-            route = "ladders of steps"
-        if not probes.found_a_bug and not owes_a_sweep:
-            probes.judge_the_noise()
-        problem = probes.problem
-        if problem is not None and problem.is_bug:
-            return problem._replace(route=route)
+        if probes.problem is not None and probes.problem.is_bug:
+            return probes.problem._replace(route="ladders of steps")
+        if owes_a_sweep:
+            return self._sweep(jacobian)
 
-        is_kinked = problem is not None and problem.shown is Shown.KINK
-        agrees = not (probes.unexplained or is_kinked or owes_a_sweep)
-        is_coarse = not differences.precision.is_double
-        passed = Verdict(Shown.WITHIN_NOISE, route=route)
-        if agrees and not probes.unresolved and not (is_coarse and unresolved):
-            return self._if_linear(jacobian, passed)
+        verdict = self._within_noise(jacobian, probes)
+        if verdict.is_bug:
+            return verdict
+        # Single entries may be resolved where dense directions are not, as between kinks.
+        worth = inf if probes.unexplained or verdict.shown is Shown.TOO_LARGE else _LONG_SWEEP
+        if (probes.unresolved or not verdict.passed) and self._may_sweep(jacobian, worth):
+            swept = self._sweep(jacobian)
+            if swept.shown is not Shown.IMPRECISE or not verdict.passed:
+                return swept
+        return self._if_linear(jacobian, verdict)
+
+    def _within_noise(self, jacobian: Jacobian, probes: CarefulProbes) -> Verdict:
+        """What can be said without the full Jacobian, once the miss bound is out of reach."""
+        __tracebackhide__ = True
+        differences, fast_mode = self._differences, self._limits.fast_mode
+        groups = Groups(jacobian, probes, self._columns)
+        faint = None if probes.unexplained else groups.examine()
+        probes.judge_the_noise()
+        problem = probes.problem
         # Where single rows stay under the noise, each input's gradient as a whole may not.
-        as_wholes = (
-            agrees and not unresolved and (not differences.own.is_double or self._limits.fast_mode)
+        accepts_wholes = fast_mode or not differences.own.is_double
+        if problem is not None and (problem.is_bug or problem.shown is Shown.KINK):
+            verdict = problem
+        elif faint is not None and (probes.unresolved or not differences.precision.is_double):
+            verdict = problem or Verdict(Shown.IMPRECISE, faint)
+        elif probes.unexplained or (probes.unresolved and not accepts_wholes):
+            too_large = Verdict(Shown.TOO_LARGE, self.work(jacobian))
+            verdict = problem or (Verdict(Shown.IMPRECISE) if fast_mode else too_large)
+        else:
+            verdict = Verdict(Shown.WITHIN_NOISE)
+        return verdict._replace(
+            route="groups of inputs" if groups.were_moved else "ladders of steps"
         )
-        if (
-            self._may_sweep(jacobian, inf if not agrees else _LONG_SWEEP) and not is_kinked
-        ) or owes_a_sweep:
-            verdict = self._sweep(jacobian)
-            if verdict.shown is not Shown.IMPRECISE or not as_wholes:
-                return verdict
-        if as_wholes:
-            return self._if_linear(jacobian, passed)
-        if problem is None and (unresolved or self._limits.fast_mode):
-            problem = Verdict(Shown.IMPRECISE, unresolved)
-        undecided = problem or Verdict(Shown.TOO_LARGE, self.work(jacobian))
-        return self._if_linear(jacobian, undecided._replace(route=route))
 
     def _sweep(self, jacobian: Jacobian) -> Verdict:
         __tracebackhide__ = True

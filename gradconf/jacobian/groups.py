@@ -32,6 +32,7 @@ class Groups:
         self._columns = columns
         self._draws = Draws(self._subject.inputs.device, stream=9)
         self._weights = self._draws.vector(self._subject.outputs.size)
+        self.were_moved = False
         self._inputs = {
             number: part
             for number, part in enumerate(self._subject.inputs.parts)
@@ -101,6 +102,8 @@ class Groups:
                 torch.div(own, own.square().mean().sqrt(), out=inputs.of(part, relative))
             groups = [self._mask(list(self._inputs)) & (relative == 0)]
             groups += [(relative > low) & (relative <= high) for low, high in pairwise(_SIZES)]
+            if self._differences.own.is_double:  # dense probes have seen the large entries well
+                groups.pop()
         return (group for group in groups[: None if every else 1] if group.any())
 
     def _mask(self, numbers: list[int]) -> Tensor:
@@ -117,6 +120,7 @@ class Groups:
     def _compare(self, output: Part, signs: Tensor) -> Estimate:
         __tracebackhide__ = True
         differences, outputs = self._differences, self._subject.outputs
+        self.were_moved = True
         lengths = self._draws.vector(len(signs)).abs() * differences.room.scales
         line = Line.roomiest(differences, lengths * signs, differences.precision.widest_reach)
         rows = outputs.zeros().bool()

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
-from math import ceil, inf
+from math import ceil, hypot, inf, sqrt
 from typing import NamedTuple
 
 import torch
@@ -103,6 +103,21 @@ class Jacobian(ABC):
     @abstractmethod
     def by_rows(self) -> "ByRows | None":
         """Reverse mode, where it may serve to choose directions."""
+
+    @once
+    def weakest_share(self) -> float:
+        """The typical gradient of the faintest input, over that of all; zero if unknown."""
+        __tracebackhide__ = True
+        inputs, by_rows = self.subject.inputs, self.by_rows()
+        if len(inputs.parts) == 1:
+            return 1.0
+        if by_rows is None or len(self.subject.outputs.parts) > 1:
+            return 0.0
+        _, gradient = by_rows.sample(range(inputs.size))
+        norms = [(float(inputs.of(part, gradient).norm()), part.size) for part in inputs.parts]
+        overall = hypot(*(norm for norm, _ in norms)) / sqrt(inputs.size)
+        least = min(norm / sqrt(size) for norm, size in norms if size)
+        return min(1, least / overall) if 0 < overall < inf else 0.0
 
     def _kept(self, over_rows: Tensor) -> Tensor:
         left_out = self.differences.left_out

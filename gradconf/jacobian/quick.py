@@ -24,8 +24,12 @@ from gradconf.oracles.stencils import BOTH_SIDES, ONE_SIDE
 MOST_PROBES = 32  # enough for the bound when each probe's chance is 0.4
 # A probe's chance of missing a wrong entry: three good ones meet the bound, and six fair ones.
 _GOOD, _FAIR, _HOPELESS = 0.004, 0.04, 0.5
+_MOST_SPOILED = (
+    4  # probes; each multiplies the chance that the bound must beat by about their number
+)
 _STRIDE = 16  # between reaches: rounding and the number of kinks crossed change as much
 _NARROWEST = 2.0**-25  # below it, the rounding of a value of one is too much for the bound
+_WIDEST = 2.0**-5  # above it, the curvature of a function of size one is
 _CANCELLATION = 1e4  # the most by which a function's inner terms are taken to exceed its values
 _KEPT = 4  # probes that the other mode uses again
 _NODES = {
@@ -103,7 +107,8 @@ class QuickProbes:
         if turn is None or turn._only is None or not torch.equal(turn._only, cramped):
             given = (self._differences, self._tolerance, self._columns, self._allowance, cramped)
             turn = self._second_turn = QuickProbes(*given)
-            turn._step = self._step
+            # From one side rounding counts ten times more, but few inputs add little curvature.
+            turn._step = self._step._replace(reach=min(self._step.reach * _STRIDE, _WIDEST))
         # A wrong entry is in only one of the two turns, so both may use the same weights.
         return turn._run(jacobian, MOST_PROBES, deque(maxlen=1), list(testers))
 
@@ -124,7 +129,7 @@ class QuickProbes:
             if spare:
                 tester, units = spare.pop()
             else:
-                units = fixed or self._units(probe)
+                units = fixed or self._units(probe, jacobian)
                 tester = jacobian.tester(number + bool(fixed), self._draws, units.emphasis)
                 used.append((tester, units))
             residual = self._residual(probe, tester, units)
@@ -160,9 +165,10 @@ class QuickProbes:
             self._recent.append(_Difference(direction, slope, changes[0], step))
             yield self._recent[-1]
 
-    def _units(self, probe: _Difference) -> Units:
+    def _units(self, probe: _Difference, jacobian: Jacobian) -> Units:
         noise = noise_gain(self._nodes(probe.step)) / probe.step.reach
-        return units_of(self._differences, self._tolerance, probe.slope, len(self._columns), noise)
+        given = (probe.slope, len(self._columns), noise, lambda: jacobian.weakest_share)
+        return units_of(self._differences, self._tolerance, *given)
 
     def _residual(self, probe: _Difference, tester: Tester, units: Units) -> float:
         """In units of a wrong entry. Where signs are not random, a draw is twice as likely."""
@@ -180,14 +186,20 @@ class QuickProbes:
     def _choose_step(self, probe: _Difference, seen: dict[Step, list[float]], units: Units) -> bool:
         """Pick the next probe's step from those before it. Returns whether there is hope."""
         residual, self._step = seen[probe.step][-1], probe.step
-        if chance(residual) <= _GOOD:
+        if chance(residual) <= _FAIR:
             return True
         typical = {step: median_low(residuals) for step, residuals in seen.items()}
         self._step = min(typical, key=typical.__getitem__)
         best = chance(typical[self._step])
+        # Kinks that spoil one reach spoil every wider one.
+        spoiled = min(
+            (s.reach for s in seen if s.reach > probe.step.reach and typical[s] >= 1), default=inf
+        )
+        if sum(each >= 1 for residuals in seen.values() for each in residuals) > _MOST_SPOILED:
+            return False
         if probe.step == self._step or best >= _HOPELESS:
             for other in self._remedies(probe, residual * units.least, units.least):
-                if other not in seen:
+                if other not in seen and other.reach < spoiled:
                     self._step = other
                     return True
         return best < _HOPELESS
@@ -221,9 +233,12 @@ class QuickProbes:
         return float((probe.ahead / probe.step.reach).sub_(probe.slope).norm())
 
     def _wider(self, step: Step) -> Step | None:
+        """Two strides at once where that is safe, since one seldom makes a probe good."""
         differences = self._differences
-        limit = differences.eps or differences.own.widest_reach
-        return Step(4, step.reach * _STRIDE) if step.reach * _STRIDE <= limit else None
+        limit, near, far = differences.eps or _WIDEST, step.reach * _STRIDE, step.reach * _STRIDE**2
+        if step.order == 2 and far <= limit and differences.room.cramped(far) is None:
+            return Step(4, far)
+        return Step(4, near) if near <= limit else None
 
     def _rounding(self, step: Step) -> float:
         differences = self._differences

@@ -1,5 +1,6 @@
 """For each output, the size of the smallest fault that probes must rule out."""
 
+from collections.abc import Callable
 from math import sqrt
 from typing import NamedTuple
 
@@ -10,6 +11,7 @@ from gradconf.jacobian.tolerance import SCALED, UNFELT, Tolerance, still_atol, t
 from gradconf.oracles.differences import Differences, for_rows
 
 _PROVABLE = 1e4  # times the rounding of a slope, a fault is ruled out by three probes
+_WEAKEST = 0.01  # at this share the faults that are ruled out come within a hundred of FAINT
 _ALIKE = 4  # outputs whose faults are within this factor are all held to the least
 
 
@@ -19,12 +21,17 @@ class Units(NamedTuple):
 
 
 def units_of(
-    differences: Differences, tolerance: Tolerance, slope: Tensor, columns: int, noise: float
+    differences: Differences,
+    tolerance: Tolerance,
+    slope: Tensor,
+    columns: int,
+    noise: float,
+    weakest: Callable[[], float],
 ) -> Units:
     """`noise` is the slopes' rounding, in spacings of the values.
 
-    Under a scale of one, the fault shrinks with the scale, as far as rounding lets it. It is
-    never more than the `atol` that an entry of a typical block is judged by.
+    A fault shrinks with the scale, and further with the share of the `weakest` input in the
+    gradient, as far as rounding lets it.
     """
     subject, roundoff = differences.subject, differences.own.roundoff
     atol, outputs = tolerance.atol, subject.outputs
@@ -34,12 +41,13 @@ def units_of(
     for part in outputs.parts:
         slopes = outputs.of(part, slope)
         typical = typical_entry(sqrt(slopes.dot(slopes)), part.size, columns)
-        if typical >= 1:
+        share = max(_WEAKEST, weakest()) if SCALED * _WEAKEST * typical < atol else 1
+        if SCALED * share * typical >= atol:
             faults.append(atol)
             continue
         size = largest(outputs.of(part, differences.spacing)) / roundoff
         provable = min(_PROVABLE * noise * roundoff * size * sqrt(part.size), SCALED * typical)
-        fault = max(atol * typical, provable, UNFELT * size)
+        fault = max(SCALED * share * typical, provable, UNFELT * size)
         faults.append(min(atol, fault) if typical else still_atol(atol, size, roundoff))
     least = min(faults)
     emphasis = None if max(faults) <= _ALIKE * least else least / for_rows(outputs, faults)

@@ -76,8 +76,7 @@ def inner_rounding(subject: Subject, direction: Tensor, reach: float) -> InnerRo
     """Shake what is cast by one rounding, if it moves with the inputs, and see what follows."""
 
     def watched(step: float, watcher: CastWatcher) -> Tensor:
-        with watcher.watching():
-            return subject.around(direction, (step,))[0]
+        return subject.around(direction, (step,), watcher.watching())[0]
 
     here, there = CastWatcher(subject.dtype), CastWatcher(subject.dtype)
     value, _ = watched(0, here), watched(reach, there)

@@ -28,7 +28,7 @@ class Differences:
         self.own = precision_of(subject.dtype)  # of the inputs and outputs
         self.precision: Precision = self.own  # of the coarsest term, once that is known
         self.inner: InnerRounding | None = None
-        self.room = Room(subject.point, self.own, eps)
+        self.room = Room(subject.inputs, subject.point, self.own, eps)
         self.left_out: Tensor | None = None  # outputs that are infinite, as masked logits are
         self.magnitude = subject.magnitude
         if not self.magnitude < inf and (infinite := subject.value.isinf()).any():
@@ -62,9 +62,7 @@ class Differences:
         else:
             self._is_watched = True
             watcher = CastWatcher(subject.dtype)
-            with watcher.watching():
-                values = subject.around(direction, steps[:1])
-            values += subject.around(direction, steps[1:]) if steps[1:] else ()
+            values = subject.around(direction, steps, watcher.watching())
             if watcher.casts:
                 self._measure_inner_rounding()
         for each in values:
@@ -112,7 +110,7 @@ class Differences:
         found = inner_rounding(subject, direction, reach)
         if found is not None and (found.noise > _NOTICED * self.spacing).any():
             self.inner, self.precision = found, precision_of(found.dtype)
-            self.room = Room(subject.point, self.precision, self.eps)
+            self.room = Room(subject.inputs, subject.point, self.precision, self.eps)
 
 
 def combine(changes: list[Tensor], nodes: tuple[float, ...], reach: float) -> Tensor:

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from gradconf.function.once import once
+from gradconf.function.space import Space
 from gradconf.oracles.precision import TORCH_STEP, Precision
 
 # Domains end at 0 and at +-1 far more often than anywhere else: roots, logarithms, probabilities,
@@ -13,22 +14,30 @@ from gradconf.oracles.precision import TORCH_STEP, Precision
 _EDGES = (-inf, -1.0, 0.0, 1.0, inf)
 _SHORT_OF_THE_EDGE = 7 / 8  # the edge itself is often outside too
 
+# A float64 tensor of this size that lies on both sides of an edge, in each of its slices of this
+# length or more, is taken not to end there, and may cross by the widest step of a quick probe.
+# Among so many elements some are always near an edge, and would double the work of each check.
+_LARGE, _TELLING_SLICE, _CROSSING = 2**11, 32, 2.0**-5
+
 
 class Room:
     """A set `eps` is the room of every input. An input that lies on an edge may go either way."""
 
-    def __init__(self, point: Tensor, precision: Precision, eps: float | None) -> None:
+    def __init__(
+        self, inputs: Space, point: Tensor, precision: Precision, eps: float | None
+    ) -> None:
+        self._inputs = inputs
         self._point = point
         self._precision = precision
         self.eps = eps
 
     @once
     def up(self) -> Tensor:
-        return self._to_an_edge(self._point)
+        return self._to_an_edge(1)
 
     @once
     def down(self) -> Tensor:
-        return self._to_an_edge(-self._point)
+        return self._to_an_edge(-1)
 
     @once
     def either_way(self) -> Tensor:
@@ -49,7 +58,7 @@ class Room:
         """The inputs that may not take this step to both sides, if there are any."""
         if self.eps is not None or step <= TORCH_STEP:
             return None
-        if step < self._least_room:  # the usual answer, for a third of the work
+        if step <= self._least_room:  # the usual answer, for less work
             return None
         found = self.either_way < step
         return found if found.any() else None
@@ -66,13 +75,41 @@ class Room:
 
     @once
     def _least_room(self) -> float:
-        distance = self._point.round().clamp_(-1, 1).sub_(self._point).abs_()
+        """Of the inputs that have an edge to mind, or a little less."""
+        inputs, point = self._inputs, self._point
+        if inputs.size >= _LARGE:
+            parts = zip(inputs.parts, self._straddled, strict=True)
+            minding = [inputs.of(part, point) for part, edges in parts if len(edges) < 3]
+            point = torch.cat([*minding, point.new_zeros(1)])
+        distance = point.round().clamp_(-1, 1).sub_(point).abs_()
         least = float(distance.min()) or float(distance.masked_fill_(distance == 0, 1).min())
-        return _SHORT_OF_THE_EDGE * least
+        return min(_SHORT_OF_THE_EDGE * least, _CROSSING)
 
-    def _to_an_edge(self, point: Tensor) -> Tensor:
+    @once
+    def _straddled(self) -> list[set[float]]:
+        """For each input, the edges that its own elements show to be none."""
+        found = []
+        for part in self._inputs.parts:
+            low, high = inf, -inf
+            if part.size >= _LARGE and self._precision.is_double:
+                values = self._inputs.of(part, self._point).view(*part.shape, -1)
+                low, high = map(float, values.aminmax())
+                for axis, length in enumerate(part.shape):
+                    if length > 1 and part.size // length >= _TELLING_SLICE:
+                        others = [each for each in range(values.dim()) if each != axis]
+                        low = max(low, float(values.amin(others).max()))
+                        high = min(high, float(values.amax(others).min()))
+            found.append({edge for edge in _EDGES[1:-1] if low < edge < high})
+        return found
+
+    def _to_an_edge(self, side: int) -> Tensor:
         if self.eps is not None:
-            return torch.full_like(point, self.eps)
-        edges = point.new_tensor(_EDGES)
+            return torch.full_like(self._point, self.eps)
+        point, edges = self._point * side, self._point.new_tensor(_EDGES)
         above = edges[torch.bucketize(point, edges[1:-1], right=True) + 1]
-        return above.sub_(point).mul_(_SHORT_OF_THE_EDGE).nan_to_num_(inf, inf).clamp_(TORCH_STEP)
+        room = (above - point).mul_(_SHORT_OF_THE_EDGE).nan_to_num_(inf, inf).clamp_(TORCH_STEP)
+        for part, straddled in zip(self._inputs.parts, self._straddled, strict=True):
+            own, nearest = self._inputs.of(part, room), self._inputs.of(part, above)
+            for edge in straddled:
+                own.masked_fill_((nearest == side * edge) & (own < _CROSSING), _CROSSING)
+        return room
