@@ -8,8 +8,8 @@ from typing import Any
 
 from gradconf.call import Request
 from gradconf.checks import FIRST_ORDER_ONLY
+from gradconf.config.caller import caller
 from gradconf.config.fields import FLAG, KINDS, Layer, contradiction, make_layer
-from gradconf.config.scope import caller
 from gradconf.function.gradient_binding import GradientBinding
 from gradconf.runner import verdict
 

@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Sequence
+from contextlib import ExitStack
 from functools import cache
 from typing import Any
 
@@ -91,7 +92,10 @@ class Forward:
 
 @cache
 def load_forward_ad() -> None:
-    """The first dual number makes torch script its own rules, which warns."""
-    with warnings.catch_warnings(), forward_ad.dual_level():
+    """The first dual number makes torch script its own rules, which warns and needs the JIT."""
+    jit = torch.jit._state._enabled  # a suite that turns it off has no public way either
+    with warnings.catch_warnings(), forward_ad.dual_level(), ExitStack() as undo:
+        undo.callback(setattr, jit, "enabled", jit.enabled)
+        jit.enabled = True
         warnings.filterwarnings("ignore", message=r".*torch\.jit\.script")
         forward_ad.make_dual(torch.zeros(()), torch.zeros(()))

@@ -7,7 +7,7 @@ from typing import Any, cast
 from unittest import SkipTest
 
 from gradconf.config import stack
-from gradconf.config.scope import caller
+from gradconf.config.caller import caller
 from gradconf.config.stack import Frame, RunningTest
 from gradconf.errors import ConfigError
 from gradconf.policy.tiers import enforce_tier, slow

@@ -1,7 +1,7 @@
 """`broken` and `crashes`: failures that are known, and stay visible."""
 
+from gradconf.config.caller import caller
 from gradconf.config.rules import Rule, make_rule
-from gradconf.config.scope import caller
 from gradconf.config.stack import Frame
 from gradconf.errors import ConfigError
 from gradconf.scopes.scope import Scope

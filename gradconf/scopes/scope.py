@@ -3,8 +3,8 @@
 from typing import Any, TypeVar, cast
 
 from gradconf.config import stack
+from gradconf.config.caller import caller
 from gradconf.config.fields import CHECKS, Layer, check_names, make_layer
-from gradconf.config.scope import caller
 from gradconf.config.stack import Frame
 from gradconf.scopes.classes import decorate_class
 from gradconf.scopes.wrapping import scoped, wrap
