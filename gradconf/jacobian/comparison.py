@@ -57,8 +57,10 @@ class Comparison:
     def verify(self, jacobian: Jacobian) -> Verdict:
         __tracebackhide__ = True
         before = self._subject.binding.evaluations
-        verdict = self._unless_trivial() or self._root_of(jacobian, self._decide(jacobian))
-        if verdict.within_noise and self._differences.own.is_half:
+        if verdict := self._unless_trivial():
+            return verdict
+        verdict = self._root_of(jacobian, self._decide(jacobian))
+        if verdict.passed and self._differences.own.is_half and self._differences.eps is None:
             # Its noise is as large as a fault worth finding, so agreement means too little.
             verdict = verdict._replace(shown=Shown.IMPRECISE, detail=Unresolved(0, 0, inf))
         return verdict._replace(evaluations=self._subject.binding.evaluations - before)

@@ -263,15 +263,14 @@ class Judge:
         return self._tolerance.allowed(self._size(doubt, slopes.slope), doubt.atol)
 
     def _agrees(self, doubt: _Doubt, slopes: Estimate) -> Tensor:
-        tolerance, differences = self._tolerance, self._differences
-        error, allowed = self._size(doubt, slopes.error), self._allowed(doubt, slopes)
-        magnitude = self._size(doubt, slopes.slope)
-        noise = tolerance.noise_allowance(doubt.size, differences) * error
+        error, magnitude = self._size(doubt, slopes.error), self._size(doubt, slopes.slope)
         distance = self._size(doubt, doubt.analytical - slopes.slope)
-        resolved = error <= tolerance.blur(magnitude, doubt.size, differences)
-        agrees = resolved & (distance <= allowed + noise)
-        self.used_noise |= bool((agrees & (error > tolerance.torchs(magnitude))).any())
-        return agrees
+        agrees = torch.maximum(distance, error) <= self._tolerance.allowed(magnitude, doubt.atol)
+        if agrees.all():
+            return agrees
+        excused = self._tolerance.excuses(distance, error, magnitude, doubt.size, self._differences)
+        self.used_noise |= bool((excused & (error > self._tolerance.torchs(magnitude))).any())
+        return agrees | excused
 
     def _differs(self, doubt: _Doubt, slopes: Estimate) -> Tensor:
         """Beyond doubt: by more than the tolerance, the noise, and autograd's own rounding."""

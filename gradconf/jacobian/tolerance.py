@@ -36,7 +36,7 @@ class Tolerance(NamedTuple):
 
     @property
     def is_tight(self) -> bool:
-        return bool(self.atol < DEFAULTS["atol"] or self.rtol < DEFAULTS["rtol"])
+        return self.atol < _USUAL.atol or self.rtol < _USUAL.rtol
 
     def torchs(self, magnitude: Tensor) -> Tensor:
         return self.atol + self.rtol * magnitude
@@ -52,31 +52,53 @@ class Tolerance(NamedTuple):
 
     def blur(self, magnitude: Tensor, size: Size, differences: Differences) -> Tensor:
         """The largest error with which a slope can still pass."""
-        own, grain = differences.own, differences.precision
-        allowed = self.allowed(magnitude, self.atol_for(size, own.roundoff))
-        if self._is_tightened(size, own.roundoff):
+        roundoff = differences.own.roundoff
+        allowed = self.allowed(magnitude, self.atol_for(size, roundoff))
+        if self._is_tightened(size, roundoff):
             return allowed
-        resolved = allowed.clamp(min=RESOLVED * (size.typical or 1))
-        if not own.is_double:
-            return resolved
-        loose = self.torchs(magnitude).clamp(min=OWN_ROUNDING * grain.roundoff * size.typical)
-        return loose if grain.is_double else torch.minimum(loose, resolved)
+        return allowed.maximum(_usual_blur(magnitude, size, differences))
 
-    def noise_allowance(self, size: Size, differences: Differences) -> float:
-        """How many errors are added to what is allowed. One is already four deviations."""
-        own = differences.own
-        return 1 if own.is_double or self._is_tightened(size, own.roundoff) else MARGIN
+    def excuses(
+        self,
+        distance: Tensor,
+        error: Tensor,
+        magnitude: Tensor,
+        size: Size,
+        differences: Differences,
+    ) -> Tensor:
+        """Where noise passes an entry under the defaults, and so under anything looser."""
+        roundoff = differences.own.roundoff
+        if self._is_tightened(size, roundoff):
+            return torch.zeros_like(distance, dtype=torch.bool)
+        blur = _usual_blur(magnitude, size, differences)
+        limit = _USUAL.allowed(magnitude, _USUAL.atol_for(size, roundoff)) + MARGIN * error
+        return (error <= blur) & (
+            distance <= (limit.minimum(blur) if differences.own.is_double else limit)
+        )
 
     def _is_tightened(self, size: Size, roundoff: float) -> bool:
         """Whether someone asked for more than the defaults do, so that noise must not excuse it."""
-        usual = self._scaled(DEFAULTS["atol"], size, roundoff)
-        return bool(self.atol < usual or self.rtol < DEFAULTS["rtol"])
+        return self.atol < _USUAL.atol_for(size, roundoff) or self.rtol < _USUAL.rtol
 
     @staticmethod
     def _scaled(atol: float, size: Size, roundoff: float) -> float:
         if size.typical:
             return min(atol, max(SCALED * size.typical, FAINT * size.largest, UNFELT * size.value))
         return still_atol(atol, size.value, roundoff)
+
+
+_USUAL = Tolerance(DEFAULTS["atol"], DEFAULTS["rtol"], follows_scale=True)
+
+
+def _usual_blur(magnitude: Tensor, size: Size, differences: Differences) -> Tensor:
+    """Single precision is held to its own scale, and float64 to torch's rule."""
+    own, grain = differences.own, differences.precision
+    allowed = _USUAL.allowed(magnitude, _USUAL.atol_for(size, own.roundoff))
+    resolved = allowed.clamp(min=RESOLVED * (size.typical or 1))
+    if not own.is_double:
+        return resolved
+    loose = _USUAL.torchs(magnitude).clamp(min=OWN_ROUNDING * grain.roundoff * size.typical)
+    return loose if grain.is_double else torch.minimum(loose, resolved)
 
 
 def still_atol(atol: float, value: float, roundoff: float) -> float:
