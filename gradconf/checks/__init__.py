@@ -9,7 +9,7 @@ if TYPE_CHECKING:
     from gradconf.call import Call
 
 # These apply to a function, and not to its backward pass.
-FIRST_ORDER_ONLY = frozenset(("second_order", "func", "compile"))
+FIRST_ORDER_ONLY = frozenset(("second_order", "autocast", "func", "compile"))
 
 
 @cache

@@ -1,7 +1,10 @@
 """The check could have failed: a gradient of zero would not have passed."""
 
 from gradconf.call import Call
-from gradconf.failure import failure
+from gradconf.elsewhere import compare, is_bug, movable_slots, moved
+from gradconf.failure import CheckFailed, failure
+from gradconf.function.attempts import attempt
+from gradconf.function.redraws import redraws
 
 
 def run(call: Call) -> None:
@@ -13,7 +16,7 @@ def run(call: Call) -> None:
         why = "no output requires a gradient"
     elif not subject.inputs.size or not subject.outputs.size:
         why = "the inputs or the outputs have no elements"
-    elif not call.derivatives.could_fail():
+    elif not (call.derivatives.could_fail() or _passes_on_a_redraw(call)):
         why = "every derivative is zero within the tolerance"
     else:
         return
@@ -23,3 +26,33 @@ def run(call: Call) -> None:
         "A gradient of zero would pass. Choose inputs at which the outputs move, or,",
         'if none exist, use gradconf.disable("nonzero_grad").',
     )
+
+
+def _passes_on_a_redraw(call: Call) -> bool:
+    """A test that draws its inputs may be vacuous by bad luck. Then test it on a better draw."""
+    __tracebackhide__ = True
+    given = {slot: call.binding.values(slot) for slot in movable_slots(call)}
+    for values in redraws(given) if given else ():
+        with moved(call, values) as other:
+            outcome = attempt(_is_tested, other) if other else False
+        if isinstance(outcome, CheckFailed) and is_bug(outcome):
+            outcome.text += (
+                "\n  Every derivative is zero at the given inputs, which hides this."
+                "\n  It shows at other values within their range."
+            )
+            raise outcome
+        if outcome is True:
+            return True
+    return False
+
+
+def _is_tested(call: Call) -> bool:
+    __tracebackhide__ = True
+    if not call.derivatives.could_fail():
+        return False
+    compare(call)
+    # Near a jump the outputs move, and yet a derivative of zero is right.
+    if "backward_ad" in call.usable:
+        return bool(call.plain.gradient.any())
+    direction = call.draws.vector(call.subject.inputs.size)
+    return "forward_ad" not in call.usable or bool(call.forward.product(direction).any())

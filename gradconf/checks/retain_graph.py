@@ -5,7 +5,11 @@ from gradconf.call import Call
 
 def run(call: Call) -> None:
     __tracebackhide__ = True
-    if "backward_ad" in call.usable:
+    if not call.settings.check_backward_ad:
+        call.reverse.require_repeatable()
+    elif "backward_ad" in call.usable:
         _ = call.plain  # whose pass is repeated
-        if call.reverse.second_pass_fault:
-            raise call.reverse.second_pass_fault
+    else:
+        return
+    if call.reverse.second_pass_fault:
+        raise call.reverse.second_pass_fault

@@ -41,8 +41,13 @@ def _setting(kind: Kind, default: object) -> Any:
     return field(default=default, metadata={"kind": kind, "strict": default})
 
 
-def _check(*, default: bool = False, strict: bool = False, needs: str | None = None) -> Any:
-    return field(default=default, metadata={"kind": FLAG, "strict": strict, "needs": needs})
+def _check(
+    *, default: bool = False, strict: bool = False, needs: str | None = None, backward: bool = False
+) -> Any:
+    """`needs` names a check that must be on too. `backward`: any backward will do, right or not."""
+    needs = "backward_ad" if backward else needs
+    metadata = {"kind": FLAG, "strict": strict, "needs": needs, "stands_alone": backward}
+    return field(default=default, metadata=metadata)
 
 
 class Layer(NamedTuple):
@@ -57,22 +62,30 @@ class Settings:
     """The values in force. Checks run in the order of their declarations."""
 
     # First, since a backward that overwrites tensors would confuse every other check.
-    check_mutation: bool = _check(strict=True, needs="backward_ad")
+    check_mutation: bool = _check(strict=True, backward=True)
+    # Before backward_ad, to which these faults look like noise or like an error of torch's.
+    check_uninitialized: bool = _check(strict=True, backward=True)
+    check_interleaving: bool = _check(strict=True, backward=True)
     check_backward_ad: bool = _check(default=True, strict=True)
     # After backward_ad, so that it only speaks of graphs whose first backward is right.
-    check_retain_graph: bool = _check(default=True, strict=True, needs="backward_ad")
+    check_retain_graph: bool = _check(default=True, strict=True, backward=True)
     check_forward_ad: bool = _check(strict=True)
     check_parameters: bool = _check(strict=True)
     check_undefined_grad: bool = _check(default=True, strict=True)
     check_grad_dtypes: bool = _check(strict=True)
-    check_batched_grad: bool = _check(strict=True, needs="backward_ad")
+    check_batched_grad: bool = _check(strict=True, needs="backward_ad")  # as in torch
     check_batched_forward_grad: bool = _check(needs="forward_ad")
-    check_noncontiguous: bool = _check(strict=True, needs="backward_ad")
-    check_partial_grads: bool = _check(strict=True, needs="backward_ad")
+    check_noncontiguous: bool = _check(strict=True, backward=True)
+    check_partial_grads: bool = _check(strict=True, backward=True)
+    check_linearity: bool = _check(strict=True, backward=True)
+    check_saved_tensors: bool = _check(strict=True, backward=True)
     check_nonzero_grad: bool = _check(strict=True)
     check_second_order: bool = _check(needs="backward_ad")
-    check_func: bool = _check(needs="backward_ad")
-    check_compile: bool = _check(needs="backward_ad")
+    check_shapes: bool = _check(needs="backward_ad")
+    check_special_values: bool = _check(needs="backward_ad")
+    check_autocast: bool = _check(backward=True)
+    check_func: bool = _check(backward=True)
+    check_compile: bool = _check(backward=True)
 
     strict: bool = _setting(FLAG, False)
     fast_mode: bool = _setting(FLAG, False)
@@ -120,6 +133,8 @@ NEEDS: dict[str, str] = {
     name: needs for name, key in CHECKS.items() if (needs := _DECLARED[key].metadata["needs"])
 }
 _PREREQUISITES = [(CHECKS[name], CHECKS[needs]) for name, needs in NEEDS.items()]
+# These yield to a later check_backward_ad=False, since that may mean that there is no backward.
+_STANDING_ALONE = frozenset(k for k in CHECKS.values() if _DECLARED[k].metadata["stands_alone"])
 TOLERANCES = ("eps", "atol", "rtol", "nondet_tol", "reference_factor")
 
 
@@ -136,7 +151,8 @@ def make_layer(changes: Mapping[str, object], source: str) -> Layer:
             raise ConfigError(f"{source}: {name}={value!r} is not valid. Use {kind.expected}")
         values[name] = kind.convert(value)
     for dependent, prerequisite in _PREREQUISITES if len(values) > 1 else ():
-        if values.get(dependent) and values.get(prerequisite) is False:
+        clash = values.get(dependent) and values.get(prerequisite) is False
+        if clash and dependent not in _STANDING_ALONE:
             raise contradiction(source, dependent, prerequisite)
     return Layer(values, source)
 
@@ -172,14 +188,17 @@ def resolve(layers: tuple[Layer, ...]) -> Settings:
     values.update(changes)
     values["layers"] = layers
     for dependent, prerequisite in _PREREQUISITES:
-        if values[dependent] and not values[prerequisite]:
-            return resolve((*layers, _reconcile(layers, dependent, prerequisite)))
+        is_unmet = values[dependent] and not values[prerequisite]
+        if is_unmet and (yielded := _reconcile(layers, dependent, prerequisite)):
+            return resolve((*layers, yielded))
     return resolved
 
 
 def with_a_mode(settings: Settings) -> Settings:
-    """Turning reverse mode off asks for forward mode, unless that is turned off too."""
+    """Turning reverse mode off asks for forward mode, unless a check of the backward was named."""
     if settings.check_backward_ad or settings.check_forward_ad:
+        return settings
+    if any(getattr(settings, name) for name in _STANDING_ALONE):
         return settings
     source = f"check_backward_ad=False, from {settings.source('check_backward_ad')}"
     if "check_forward_ad" in settings.changes():
@@ -190,9 +209,11 @@ def with_a_mode(settings: Settings) -> Settings:
     return resolve((*settings.layers, Layer({"check_forward_ad": True}, source)))
 
 
-def _reconcile(layers: tuple[Layer, ...], dependent: str, prerequisite: str) -> Layer:
-    """Let the value from the lower layer yield to the other."""
+def _reconcile(layers: tuple[Layer, ...], dependent: str, prerequisite: str) -> Layer | None:
+    """Let the value from the lower layer yield to the other, unless both can stand."""
     wanted, refused = _rank(layers, dependent), _rank(layers, prerequisite)
+    if wanted >= refused and dependent in _STANDING_ALONE:
+        return None
     if wanted > refused:
         return Layer({prerequisite: True}, f"{dependent}=True, from {layers[wanted].source}")
     return Layer({dependent: False}, f"{prerequisite}=False, from {layers[refused].source}")

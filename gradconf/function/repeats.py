@@ -57,9 +57,10 @@ def spread_of(space: Space, first: Tensor, second: Tensor, dtype: torch.dtype) -
     return Spread(amount, is_rounding, amount < least)
 
 
-def unsteady(what: str, spread: Spread, nondet_tol: float) -> CheckFailed:
-    advice = "That is no rounding. Look for state, unwritten memory, or random numbers."
-    if spread.is_rounding and not spread.is_garbage:
+def unsteady(what: str, spread: Spread, nondet_tol: float, cause: str = "") -> CheckFailed:
+    """A `cause` that was found is a bug, however small the spread."""
+    advice = cause or "That is no rounding. Look for state, unwritten memory, or random numbers."
+    if spread.is_rounding and not spread.is_garbage and not cause:
         advice = (
             "That is the size of rounding, as from atomic adds. "
             f"nondet_tol={_HEADROOM * spread.amount:.0e} would cover it."

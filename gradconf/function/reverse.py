@@ -8,8 +8,9 @@ from gradconf.function.draws import Draws
 from gradconf.function.interruptions import is_interruption
 from gradconf.function.once import once
 from gradconf.function.repeats import Spread, spread_of, unsteady
+from gradconf.function.spreads import cause_of_spread
 from gradconf.function.subject import Subject
-from gradconf.function.unsupported import summary
+from gradconf.function.unsupported import asking_for, summary
 
 # Rows that are computed twice where dense passes differ in their last digits. Two orders of one
 # long sum agree about one time in five, so all of these agree by chance in under 1 of 100,000.
@@ -26,6 +27,7 @@ class Reverse:
         self.second_pass_fault: CheckFailed | None = None
         self._nondet_tol = nondet_tol
         self._opening: Tensor | None = None
+        self._current_at = subject.binding.evaluations  # the last one at the user's inputs
 
     @once
     def weights(self) -> Tensor:
@@ -40,7 +42,8 @@ class Reverse:
         It is repeated once, which decides whether a graph can serve more than one pass.
         """
         __tracebackhide__ = True
-        gradient = self._dense() if self._opening is None else self._opening
+        with asking_for("reverse-mode AD"):
+            gradient = self._dense() if self._opening is None else self._opening
         again = self._second()
         if isinstance(again, Exception) or not torch.equal(gradient, again):
             try:
@@ -69,7 +72,7 @@ class Reverse:
         """The outputs, for one `subject.pull_back` that is not the first."""
         __tracebackhide__ = True
         _ = self.first
-        return self.subject.results
+        return self._results()
 
     def pull(self, weights: Tensor) -> Tensor:
         """`weights @ J`, with weights over the elements of all outputs."""
@@ -92,11 +95,28 @@ class Reverse:
     def entries(self, rows: range, column: int) -> Tensor:
         return torch.stack([self.row(row)[column] for row in rows])
 
+    def _results(self) -> list[Tensor]:
+        """The graph, with any workspace that calls share as a call at the user's inputs leaves it.
+
+        Torch's steps are too small to spoil one, and ours are not. The old graph stays, so that
+        autograd's version check objects to an overwritten workspace as it does under torch.
+        """
+        __tracebackhide__ = True
+        subject, binding = self.subject, self.subject.binding
+        is_stale, before = self._current_at != binding.evaluations, binding.evaluations
+        if is_stale and (subject.single_use or binding.modules.is_volatile):
+            subject.forget_results()
+        results = subject.results
+        if is_stale and before == binding.evaluations:
+            binding.call(binding.tensors)
+        self._current_at = binding.evaluations
+        return results
+
     def _product(self, output: int, weights: Tensor) -> Tensor:
         __tracebackhide__ = True
         subject = self.subject
         cotangent = subject.outputs.parts[output].shaped(weights.clone())
-        return subject.flatten_gradients(subject.pull_back([subject.results[output]], [cotangent]))
+        return subject.flatten_gradients(subject.pull_back([self._results()[output]], [cotangent]))
 
     def _row(self, position: int) -> Tensor:
         __tracebackhide__ = True
@@ -106,8 +126,7 @@ class Reverse:
 
     def _dense(self) -> Tensor:
         __tracebackhide__ = True
-        subject = self.subject
-        return self.observed(subject.results, subject.outputs.split(self.weights.clone()))
+        return self.observed(self._results(), self.subject.outputs.split(self.weights.clone()))
 
     def _second(self) -> Tensor | Exception:
         __tracebackhide__ = True
@@ -159,14 +178,18 @@ class Reverse:
                     "autotuner whose trial runs add to the result.",
                 )
             other = fresh
-        raise unsteady("backward passes", self._spread(first, other), self._nondet_tol)
+        raise self._unsteady("backward passes", self._spread(first, other))
+
+    def _unsteady(self, what: str, spread: Spread) -> CheckFailed:
+        cause = cause_of_spread(self.subject, self.weights)
+        return unsteady(what, spread, self._nondet_tol, cause)
 
     def _on_a_new_graph(self) -> tuple[Tensor, bool]:
         """A first pass after another forward, and whether it drew random numbers."""
         __tracebackhide__ = True
         subject = self.subject
         subject.forget_results()
-        _, before = subject.results, subject.binding.random.position()
+        _, before = self._results(), subject.binding.random.position()
         return self._dense(), subject.binding.random.position() != before
 
     def _repeat_rows(self) -> None:
@@ -180,7 +203,7 @@ class Reverse:
             spread = self._spread(self._row(position), self._row(position))
             if spread.amount > self._nondet_tol:
                 what = f"backward passes from {outputs.place(position).path}"
-                raise unsteady(what, spread, self._nondet_tol)
+                raise self._unsteady(what, spread)
 
     def _used_up(self, first: Tensor, second: Tensor | Exception) -> CheckFailed:
         need = "A second loss, or retain_graph=True, needs what forward saved to stay as it is."
@@ -221,4 +244,4 @@ def require_repeatable_values(
     outputs = subject.outputs
     spread = spread_of(outputs, subject.value, outputs.flatten(results), subject.dtype)
     if spread.amount > nondet_tol and not (beyond_rounding and spread.is_rounding):
-        raise unsteady("calls with the same inputs", spread, nondet_tol)
+        raise unsteady("calls with the same inputs", spread, nondet_tol, cause_of_spread(subject))

@@ -186,7 +186,7 @@ STATEFUL = {
 }
 
 
-@pytest.mark.parametrize("options", [{}, {"strict": True}])
+@pytest.mark.parametrize("options", [{}, {"strict": True, "check_interleaving": False}])
 @pytest.mark.parametrize("way", ["itself", "forward", "out of sight", "wrapped anew"])
 @pytest.mark.parametrize("name", STATEFUL)
 def test_state_settles_for_the_check_and_is_rewound(name, way, options):

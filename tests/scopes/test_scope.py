@@ -27,7 +27,11 @@ def test_defaults_are_torchs_and_strict_adds_its_column():
     assert resolve(()).checks == ["backward_ad", "retain_graph", "undefined_grad"]
     with settings(strict=True):
         off = CHECKS.keys() - set(current().checks)
-        assert off == {"batched_forward_grad", "second_order", "func", "compile"}
+        assert off == {"batched_forward_grad", "second_order", "func", "compile"} | {
+            "shapes",
+            "special_values",
+            "autocast",
+        }
         assert not current().fast_mode
 
 

@@ -1,0 +1,90 @@
+"""The derivatives are right at zeros, ties and large values, where the function is smooth."""
+
+from collections.abc import Callable, Iterator
+from itertools import pairwise
+
+import torch
+from torch import Tensor
+
+from gradconf.call import Call
+from gradconf.elsewhere import compare, is_bug, movable_slots, moved
+from gradconf.failure import CheckFailed
+from gradconf.function.attempts import attempt
+from gradconf.function.repeats import finite_size
+from gradconf.function.smoothness import is_smooth
+from gradconf.groups import groups, is_few, listed
+
+# Beyond the logarithm of the largest number, so that `exp` overflows: 710 in float64, 89 in float32
+# and bfloat16, and 11 in float16.
+_LARGE = {torch.float64: 1000, torch.float16: 20}
+_USUALLY_LARGE = 100
+
+
+def run(call: Call) -> None:
+    __tracebackhide__ = True
+    if "backward_ad" not in call.usable:
+        return
+    tried: list[dict[int, Tensor]] = []
+    for when, values in _points(call):
+        changed = {s: t for s, t in values.items() if not torch.equal(t, call.binding.values(s))}
+        if not changed or any(_are_same(changed, each) for each in tried):
+            continue
+        tried = [*tried[-1:], changed]
+        with moved(call, changed) as other:
+            error = other and attempt(compare, other)
+            if (
+                other
+                and isinstance(error, CheckFailed)
+                and is_bug(error)
+                and is_smooth(other.subject)
+            ):
+                error.text += (
+                    f"\n  This shows when {when}, where the function is finite and smooth."
+                    "\n  Padding, dead units and growing logits bring such values. If a branch of"
+                    "\n  torch.where is not finite there, give that branch a harmless input too."
+                )
+                raise error
+
+
+def _are_same(first: dict[int, Tensor], second: dict[int, Tensor]) -> bool:
+    return first.keys() == second.keys() and all(torch.equal(first[s], second[s]) for s in first)
+
+
+def _points(call: Call) -> Iterator[tuple[str, dict[int, Tensor]]]:
+    binding, slots = call.binding, movable_slots(call)
+    for group in groups(slots):
+        name = listed([binding.paths[slot] for slot in group])
+        for what, change in _CHANGES.items():
+            yield f"{name} has {what}", {slot: change(binding.values(slot)) for slot in group}
+    for first, second in pairwise(slots) if is_few(slots) else ():
+        one, other = binding.values(first), binding.values(second)
+        if (one.shape, one.dtype) == (other.shape, other.dtype):  # as a perfect prediction is
+            yield f"{binding.paths[second]} equals {binding.paths[first]}", {second: one}
+
+
+def _in_rows(edit: Callable[[Tensor], object]) -> Callable[[Tensor], Tensor]:
+    """Edit a copy, seen as a matrix whose rows run along the last dimension."""
+
+    def change(values: Tensor) -> Tensor:
+        copy = values.clone(memory_format=torch.contiguous_format)
+        edit(copy.view(-1, values.shape[-1] if values.dim() else 1))
+        return copy
+
+    return change
+
+
+def _enlarged(values: Tensor) -> Tensor:
+    size = finite_size(magnitudes := values.abs())
+    large = _LARGE.get(magnitudes.dtype, _USUALLY_LARGE)
+    # These may be probabilities, and a device answers one above 1 with an assert that is fatal.
+    is_risky = values.device.type != "cpu" and size <= 1 and torch.equal(values, magnitudes)
+    return values if is_risky or not 0 < size < large else values / size * large
+
+
+_CHANGES: dict[str, Callable[[Tensor], Tensor]] = {
+    "a first row of zeros": _in_rows(lambda rows: rows[0].zero_()),
+    "a first element of zero": _in_rows(lambda rows: rows[0, 0].zero_()),
+    "a first row of equal elements": _in_rows(lambda rows: rows[0].fill_(rows[0, 0].item())),
+    "two equal rows": _in_rows(lambda rows: rows[1:2].copy_(rows[:1])),
+    "large magnitudes": _enlarged,
+}

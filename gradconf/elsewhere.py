@@ -1,0 +1,53 @@
+"""Comparing derivatives with the oracle at inputs that the user did not choose."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+
+from torch import Tensor
+
+from gradconf.call import Call, Request
+from gradconf.failure import CheckFailed
+from gradconf.function.attempts import attempt
+from gradconf.trials import WRONG
+
+
+def movable_slots(call: Call) -> list[int]:
+    """The differentiable arguments that are strided and have elements."""
+    binding = call.binding
+    arguments = (slot for slot in binding.variables if slot < binding.argument_count)
+    return [slot for slot in arguments if slot in binding.kept and binding.values(slot).numel()]
+
+
+@contextmanager
+def called(call: Call, request: Request) -> Iterator[Call | None]:
+    """Another call, or `None` if forward refuses it or gives a value that is not finite."""
+    with ExitStack() as cleanup:
+        other = attempt(cleanup.enter_context, call.derived(request))
+        is_defined = not isinstance(other, Exception) and other.subject.value.isfinite().all()
+        yield other if is_defined and isinstance(other, Call) else None
+
+
+@contextmanager
+def moved(call: Call, values: Mapping[int, Tensor]) -> Iterator[Call | None]:
+    """The call with other values in its own tensors, which a closure may hold as well."""
+    with ExitStack() as cleanup:
+        for slot, each in values.items():
+            kept = call.binding.kept[slot]
+            cleanup.callback(kept.put_back)
+            kept.memory.copy_(each)
+        yield cleanup.enter_context(called(call, call.request))
+
+
+def compare(call: Call) -> None:
+    """Require the right derivatives of all variables, in each mode that has passed so far."""
+    __tracebackhide__ = True
+    columns = range(call.subject.inputs.size)
+    if "backward_ad" in call.usable:
+        call.compare_jacobians(call.reverse, columns)
+    if "forward_ad" in call.usable:
+        call.compare_jacobians(call.forward, columns)
+
+
+def is_bug(outcome: object) -> bool:
+    """At such inputs a kink, noise or a convention is no fault of the function or of its test."""
+    return isinstance(outcome, CheckFailed) and outcome.cause in WRONG

@@ -1,0 +1,41 @@
+"""What the checks that imitate training have in common."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from gradconf.call import Call
+from gradconf.failure import CheckFailed, failure
+from gradconf.function.unsupported import summary
+
+WRONG = ("wrong_gradient", "wrong_output")
+
+
+def has_backward(call: Call) -> bool:
+    """For a check that runs before `backward_ad`, and leaves a missing backward to it."""
+    __tracebackhide__ = True
+    try:
+        _ = call.plain
+    except CheckFailed as error:
+        if error.cause != "unsupported" or not call.settings.check_backward_ad:
+            raise
+        return False
+    return True
+
+
+@contextmanager
+def advising(*lines: str) -> Iterator[None]:
+    """End the message of a wrong number with what it means, and with the fix."""
+    __tracebackhide__ = True
+    try:
+        yield
+    except CheckFailed as error:
+        if error.cause in WRONG:
+            error.text = "\n  ".join((error.text, *lines))
+        raise
+
+
+def raising(headline: str, error: Exception, *advice: str) -> CheckFailed:
+    """The failure of a function that raises in a trial, though it works in the plain run."""
+    fault = failure("unsupported", headline, summary(error), *advice)
+    fault.__cause__ = error
+    return fault
