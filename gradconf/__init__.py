@@ -15,6 +15,8 @@ if TYPE_CHECKING:
     from gradconf.policy.expectations import broken as broken
     from gradconf.policy.expectations import crashes as crashes
     from gradconf.policy.tiers import slow as slow
+    from gradconf.reporting import Report as Report
+    from gradconf.reporting import report as report
     from gradconf.scopes.scope import disable as disable
     from gradconf.scopes.scope import enable as enable
     from gradconf.scopes.scope import settings as settings
@@ -23,6 +25,7 @@ if TYPE_CHECKING:
     from gradconf.testing.mixin import GradTestCase as GradTestCase
     from gradconf.testing.mixin import GradTestMixin as GradTestMixin
     from gradconf.testing.samples import check_samples as check_samples
+    from gradconf.watching.watch import watch as watch
 else:
     # Names load on first use, so that scopes, the plugin and the commands never pay for torch.
     _MODULES = {
@@ -32,6 +35,7 @@ else:
         "GradTestMixin": "testing.mixin",
         "GradcheckError": "failure",
         "PolicyError": "errors",
+        "Report": "reporting",
         "Settings": "config.fields",
         "adopt": "adoption",
         "broken": "policy.expectations",
@@ -42,8 +46,10 @@ else:
         "enable": "scopes.scope",
         "gradcheck": "shims",
         "gradgradcheck": "shims",
+        "report": "reporting",
         "settings": "scopes.scope",
         "slow": "policy.tiers",
+        "watch": "watching.watch",
         "when": "policy.conditions",
     }
     __all__ = list(_MODULES)

@@ -3,8 +3,8 @@
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, overload
 
+from gradconf.config.caller import caller
 from gradconf.config.fields import NEEDS
-from gradconf.config.scope import caller
 from gradconf.runner import Result, planned, results_of
 from gradconf.shims import requested
 from gradconf.survey.findings import cause_of

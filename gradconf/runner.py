@@ -124,12 +124,12 @@ def _recorded(gates: Gates) -> Callable[[Result], None]:
 
 
 def results_of(
-    request: Request, gates: Gates, settings: Settings, checks: list[str]
+    request: Request, gates: Gates, settings: Settings, checks: list[str], *, blames: bool = True
 ) -> list[Result]:
     """Run checks, and go on after a failure. The report, the survey and the watch all do so."""
     __tracebackhide__ = True
     results: list[Result] = []
-    _run(request, settings, checks, gates, results.append, True)
+    _run(request, settings, checks, gates, results.append, blames)
     return results
 
 

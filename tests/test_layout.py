@@ -9,7 +9,7 @@ PACKAGE = Path(__file__).parents[1] / "gradconf"
 MAY_IMPORT = {
     "config": {"errors"},
     "scopes": {"errors", "config"},
-    "policy": {"errors", "config", "scopes"},
+    "policy": {"errors", "config", "scopes", "wording"},
     "survey": {"errors", "config", "policy", "wording"},
 }
 

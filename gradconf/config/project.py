@@ -5,12 +5,21 @@ import re
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from gradconf.config.fields import KINDS, Layer, make_layer
+from gradconf.config.fields import KINDS, Layer, check_names, make_layer
 from gradconf.config.rules import Rule, make_rule
 from gradconf.config.tables import Table, read_toml
 from gradconf.errors import ConfigError
 
-_KEYS = (*KINDS, "adopt", "approvals", "audit_allow", "lint_comparisons", "broken", "crashes")
+_KEYS = (
+    *KINDS,
+    "adopt",
+    "approvals",
+    "audit_allow",
+    "lint_comparisons",
+    "broken",
+    "crashes",
+    "watch_allow",
+)
 _RULE_KEYS = {
     "broken": ("checks", "reason", "tests", "match"),
     "crashes": ("checks", "reason", "tests"),
@@ -25,6 +34,7 @@ class Project(NamedTuple):
     rules: tuple[Rule, ...] = ()
     audit_allow: tuple[str, ...] = ()
     lint_comparisons: tuple[str, ...] | None = None
+    watch_allow: tuple[str, ...] = ()
 
     @property
     def governs(self) -> bool:
@@ -64,6 +74,7 @@ def _load(path: Path) -> Project:
         ),
         audit_allow=table.texts("audit_allow"),
         lint_comparisons=table.texts("lint_comparisons") if "lint_comparisons" in given else None,
+        watch_allow=tuple(_accepted(each, table.source) for each in table.texts("watch_allow")),
     )
 
 
@@ -78,6 +89,14 @@ def _refuse_misspelt_table(document: dict[str, Any], path: Path) -> None:
     for keys in (*nested, *zip(document)):
         if re.sub("[-_ ]", "", keys[-1].lower()) == "gradconf" and keys != ("tool", "gradconf"):
             raise ConfigError(f"{path}: [{'.'.join(keys)}] is not read. Write [tool.gradconf]")
+
+
+def _accepted(entry: str, source: str) -> str:
+    """`Name` or `Name:check`. The name of a `custom_op` holds two colons of its own."""
+    if found := re.fullmatch(r"(.*[^:]):([^:]*)", entry):
+        (check,) = check_names([found[2].strip().lower()], f"{source}, watch_allow")
+        return f"{found[1].strip()}:{check}"
+    return entry
 
 
 def _rule(kind: str, entry: Table) -> Rule:

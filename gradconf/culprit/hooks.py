@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.nn.modules import module as modules
 
 from gradconf.culprit.tap import Tap
-from gradconf.custom.identity import is_torchs, place_of
+from gradconf.custom.identity import is_torchs, place_of, shortened
 from gradconf.function import tree
 from gradconf.function.graph import Graph, edges_behind
 
@@ -69,7 +69,7 @@ class Hooks(Tap):
             if hook is _mute or is_torchs(getattr(hook, "__module__", None)):
                 continue
             name = getattr(hook, "__name__", type(hook).__name__)
-            self.found[label := f"the hook {name} at {place_of(hook)}"] = None
+            self.found[label := f"the hook {name} at {shortened(place_of(hook))}"] = None
             if label in self.muted and table is not None:
                 self._undo.callback(_put_back, table, key, hook)
                 table[key] = _mute

@@ -10,7 +10,7 @@ from typing import Any
 from torch.overrides import TorchFunctionMode
 from torch.utils.checkpoint import CheckpointFunction
 
-from gradconf.custom.identity import file_and_line, is_torchs
+from gradconf.custom.identity import is_torchs, shortened
 from gradconf.custom.intercept import Apply, intercepting
 from gradconf.function.binding import Binding
 from gradconf.oracles.casts import _uncompiled
@@ -84,7 +84,7 @@ def users_line() -> Line | None:
 
 
 def at(line: Line | None) -> str:
-    return f" at {file_and_line(*line)}" if line else ""
+    return " at " + shortened(f"{line[0]}:{line[1]}") if line else ""
 
 
 def name_of(func: Any) -> str:

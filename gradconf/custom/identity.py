@@ -2,7 +2,6 @@
 
 import inspect
 import linecache
-import os
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
@@ -18,12 +17,12 @@ class Identity(NamedTuple):
 
     @property
     def label(self) -> str:
-        return f"the backward of {self.name} at {self.place}"
+        return f"the backward of {self.name} at {shortened(self.place)}"
 
 
 def identify(cls: Any) -> Identity | None:
-    """`None` for the Functions that are part of torch."""
-    if not issubclass(cls, Function):
+    """`None` for the Functions that are part of torch, or of a check."""
+    if not issubclass(cls, Function) or cls.__module__.startswith("gradconf."):
         return None
     # Not by the module of the class: one that `type()` makes counts as torch's.
     backward = cls.vjp if _is_stub(cls.backward) else cls.backward
@@ -54,13 +53,14 @@ def place_of(function: Any) -> str:
     body = min((n for _, _, n in code.co_lines() if n and n > first), default=first)
     texts = {n: linecache.getline(code.co_filename, n) for n in range(first, body + 1)}
     line = next((n for n, text in texts.items() if f"def {code.co_name}(" in text), first)
-    return file_and_line(code.co_filename, line)
+    return f"{code.co_filename}:{line}"
 
 
-def file_and_line(file: str, line: int) -> str:
+def shortened(place: str) -> str:
+    """Relative to the working directory, if it lies in it."""
     with suppress(ValueError, OSError):
-        file = str(Path(file).relative_to(os.getcwd()))
-    return f"{file}:{line}"
+        return str(Path(place).relative_to(Path.cwd()))
+    return place
 
 
 def _is_stub(backward: Any) -> bool:

@@ -16,6 +16,7 @@ KNOWN = "gradconf.known_failure"
 RULE = "gradconf.rule"
 APPROVAL = "gradconf.approval"
 SURVEY = "gradconf.survey"
+WATCH = "gradconf.watch"  # of a whole run: one for each Function
 UNGOVERNED = "gradconf.ungoverned"  # the project table reached no check of this run
 RAN_DESPITE_SKIP = "gradconf.subtests.passed"  # the test passed, and skipped only subtests
 

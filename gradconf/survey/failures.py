@@ -6,11 +6,10 @@ from typing import NamedTuple
 from gradconf.config.fields import resolve
 from gradconf.config.project import Project
 from gradconf.config.tables import toml_string
+from gradconf.policy.severity import Severity, severity_of
 from gradconf.policy.surveyed import Finding, Surveyed
 from gradconf.survey.patterns import Patterns
 from gradconf.wording import counted, one_line
-
-_REAL_BUGS = ("wrong_gradient", "wrong_output", "mutation")
 
 
 class Group(NamedTuple):
@@ -19,15 +18,10 @@ class Group(NamedTuple):
 
     @property
     def rank(self) -> tuple[int, int]:
-        """Wrong numbers, then what can crash a program, then doubts, then what is missing."""
-        check, cause = self.first.check, self.first.cause
-        is_missing = cause == "unsupported" and check != "noncontiguous"
-        kinds = (
-            cause in _REAL_BUGS,
-            cause in ("error", "nondeterministic", "unsupported") and self.first.needs_rule,
-            True,
-        )
-        return len(kinds) if is_missing else kinds.index(True), -len(self.tests)
+        severity = severity_of(self.first.check, self.first.cause)
+        if severity is Severity.HAZARD and not self.first.needs_rule:
+            severity = Severity.DOUBT
+        return severity, -len(self.tests)
 
 
 def groups_of(tests: Iterable[Surveyed]) -> list[Group]:
@@ -81,5 +75,5 @@ def _rule(group: Group, patterns: Patterns) -> Iterator[str]:
     yield "tests = ["
     yield from (f"    {toml_string(pattern)}," for pattern in patterns.naming(group.tests))
     yield "]"
-    bug = ", a real bug to fix" if found.cause in _REAL_BUGS else ""
+    bug = ", a real bug to fix" if severity_of(found.check, found.cause) is Severity.BUG else ""
     yield f"reason = {toml_string(f'the survey found: {found.cause}{bug}')}"

@@ -2,6 +2,7 @@
 
 import math
 import pickle
+import random
 
 import pytest
 import torch
@@ -12,6 +13,7 @@ from torch.utils.checkpoint import checkpoint
 import gradconf
 from gradconf import gradcheck, gradgradcheck
 from gradconf.culprit import blame
+from tests.culprit import models
 from tests.culprit.helpers import culprit_of
 from tests.functions import counting, custom, failure_of, leaf, leaf_of, sine, wrong_jvp
 
@@ -368,3 +370,8 @@ def test_the_search_leaves_no_trace():
 def test_a_rule_can_match_the_culprit():
     with gradconf.broken("backward_ad", reason="known", match="Culprit: the backward of Cube"):
         assert gradcheck(lambda x: Cube.apply(x.sin()), leaf(3), raise_exception=False)
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_a_fault_that_is_planted_in_a_model(seed):
+    assert models.trial(models.MODELS[seed % 3], random.Random(seed), torch.float64)[0] == "right"

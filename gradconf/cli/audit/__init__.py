@@ -7,6 +7,7 @@ from pathlib import Path
 from gradconf.cli.audit.ids import Ids
 from gradconf.cli.audit.junit import BITS, UNCOLLECTED, Case, Job, merged
 from gradconf.cli.audit.listing import Listing, read_listing
+from gradconf.cli.audit.watched import watch_sections
 from gradconf.cli.lint import approvals_for_comparisons
 from gradconf.config.project import Project, find_project
 from gradconf.config.rules import literal_pattern, matches_test
@@ -36,6 +37,7 @@ def audit(files: Sequence[Path], expect: Path | None) -> tuple[list[str], bool]:
             rule.label for rule in stale_rules(project, jobs.notes)
         ],
         "unused approvals": _unused_approvals(project, jobs.notes),
+        **watch_sections(project, jobs.notes),
     }
     lines = []
     for heading, findings in sections.items():

@@ -14,6 +14,7 @@ from gradconf.policy import properties
 
 BITS = {check: 1 << position for position, check in enumerate(CHECKS)}
 _SOMETHING_RAN = 1 << len(CHECKS)
+_NOTES = (properties.RULE, properties.APPROVAL, properties.UNGOVERNED, properties.WATCH)
 
 # unittest reports a subtest, and a class or module whose fixture stopped it, as a test of its own.
 _SUBTEST = re.compile(r"(\w+) [\[(]")
@@ -95,7 +96,7 @@ class Job:
             if (told := _told_by(name)) is not _NOTHING:
                 self._case = merged(self._case, told)
                 self.ran_a_check |= told.ran > _SOMETHING_RAN
-            elif name in (properties.RULE, properties.APPROVAL, properties.UNGOVERNED):
+            elif name in _NOTES:
                 self.notes.add((name, attributes.get("value", "")))
         elif tag == "failure":  # beside a skip, it is a subtest's
             self._case = merged(self._case, _RAN)

@@ -17,6 +17,7 @@ from gradconf.testing.pytest.lifecycle import Lifecycle
 from gradconf.testing.pytest.projects import Projects, named_paths
 from gradconf.testing.pytest.subtests import Subtests
 from gradconf.testing.pytest.summary import Summary
+from gradconf.testing.pytest.watcher import Watcher
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
@@ -28,6 +29,11 @@ def pytest_addoption(parser: pytest.Parser) -> None:
         "--gradconf-survey",
         action="store_true",
         help="report what strict checks would find, and which tolerances are needed",
+    )
+    option(
+        "--gradconf-watch",
+        action="store_true",
+        help="run the strict checks on the custom Functions that the tests call",
     )
 
 
@@ -62,6 +68,8 @@ def pytest_configure(config: pytest.Config) -> None:
     config.pluginmanager.register(Subtests(), "gradconf-subtests")
     config.pluginmanager.register(Lifecycle(run.projects, surveying), "gradconf-lifecycle")
     config.pluginmanager.register(Summary(config, run.projects, run.adopts), "gradconf-summary")
+    if config.option.gradconf_watch:
+        config.pluginmanager.register(Watcher(config, project), "gradconf-watcher")
 
 
 class _Run:
@@ -113,6 +121,7 @@ class _Run:
             f"only={','.join(variables.only or ())}": variables.only,
             "adopt": self.adopts,
             "survey": self._config.option.gradconf_survey,
+            "watch": self._config.option.gradconf_watch,
             f"approvals={project.approvals and project.approvals.name}": project.approvals,
         }
         facts += [text for text, is_on in flags.items() if is_on]

@@ -17,6 +17,7 @@ from gradconf.policy.surveyed import Surveyed
 from gradconf.policy.unused import stale_rules, unused_approvals
 from gradconf.survey.sections import survey_sections
 from gradconf.testing.pytest.extent import Extent
+from gradconf.testing.pytest.junit import add_suite_property
 from gradconf.testing.pytest.projects import Projects
 from gradconf.wording import counted, one_line
 
@@ -85,10 +86,7 @@ class Summary:
         stopped = session.shouldfail or session.shouldstop
         self._extent.is_narrowed |= bool(stopped) or exitstatus == pytest.ExitCode.INTERRUPTED
         if sentence := self._ungoverned():
-            # The fixture `record_testsuite_property` calls this, but is not there after the tests.
-            for plugin in self._config.pluginmanager.get_plugins():
-                if hasattr(type(plugin), "add_global_property"):
-                    plugin.add_global_property(properties.UNGOVERNED, sentence)
+            add_suite_property(self._config, properties.UNGOVERNED, sentence)
 
     def pytest_terminal_summary(self, terminalreporter: Any) -> None:
         sections: list[tuple[str, Iterable[str]]] = []
