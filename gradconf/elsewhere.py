@@ -2,12 +2,15 @@
 
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
+from typing import TypeGuard
 
 from torch import Tensor
 
 from gradconf.call import Call, Request
 from gradconf.failure import CheckFailed
 from gradconf.function.attempts import attempt
+from gradconf.function.repeats import finite_size, rounding_share
+from gradconf.function.smoothness import is_smooth
 from gradconf.trials import WRONG
 
 
@@ -48,6 +51,18 @@ def compare(call: Call) -> None:
         call.compare_jacobians(call.forward, columns)
 
 
-def is_bug(outcome: object) -> bool:
+def is_bug(outcome: object) -> TypeGuard[CheckFailed]:
     """At such inputs a kink, noise or a convention is no fault of the function or of its test."""
     return isinstance(outcome, CheckFailed) and outcome.cause in WRONG
+
+
+def is_clear(error: CheckFailed, call: Call, other: Call) -> bool:
+    """Whether a wrong entry counts at a degenerate point: it is no rounding, and at no kink.
+
+    The gradient may vanish or explode there, so rounding goes by the larger of the two.
+    """
+    if error.analytical is not None and error.numerical is not None:
+        size = max(finite_size(each.plain.gradient) for each in (call, other))
+        if abs(error.analytical - error.numerical) <= rounding_share(other.subject.dtype) * size:
+            return False
+    return is_smooth(other.subject)

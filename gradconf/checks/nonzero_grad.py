@@ -2,7 +2,7 @@
 
 from gradconf.call import Call
 from gradconf.elsewhere import compare, is_bug, movable_slots, moved
-from gradconf.failure import CheckFailed, failure
+from gradconf.failure import failure
 from gradconf.function.attempts import attempt
 from gradconf.function.redraws import redraws
 
@@ -35,7 +35,7 @@ def _passes_on_a_redraw(call: Call) -> bool:
     for values in redraws(given) if given else ():
         with moved(call, values) as other:
             outcome = attempt(_is_tested, other) if other else False
-        if isinstance(outcome, CheckFailed) and is_bug(outcome):
+        if is_bug(outcome):
             outcome.text += (
                 "\n  Every derivative is zero at the given inputs, which hides this."
                 "\n  It shows at other values within their range."

@@ -2,12 +2,16 @@
 
 from functools import partial
 
+from torch import Tensor
+
 from gradconf.call import Call, Request
-from gradconf.elsewhere import called, compare, is_bug
+from gradconf.elsewhere import called, compare, is_bug, is_clear
 from gradconf.failure import CheckFailed
 from gradconf.function import tree
 from gradconf.function.attempts import attempt
 from gradconf.function.gradient_binding import GradientBinding
+from gradconf.function.reach import held_by
+from gradconf.function.references import tensors_behind
 from gradconf.function.shrinking import Cut, cuts, shrunk, with_lengths
 from gradconf.function.stand_ins import dressed_as
 from gradconf.trials import raising
@@ -22,26 +26,33 @@ def run(call: Call) -> None:
     __tracebackhide__ = True
     if "backward_ad" not in call.usable:
         return
-    binding = call.binding
-    given = binding.tensors[: binding.argument_count]
-    for cut in cuts(given):
-        request = _smaller(call, cut)
-        if request is None:
-            continue
-        with called(call, request) as other:
-            error = other and (attempt(_backward, other) or attempt(compare, other))
-        shapes = [
-            f"{path} has the shape {cut.shape(tensor)}"
-            for path, tensor in zip(binding.paths, given, strict=False)
-            if not tensor.is_nested and cut.old in tensor.shape
-        ]
-        when = f"when {', '.join(shapes[:_NAMED])}{', ...' * (len(shapes) > _NAMED)}"
-        if isinstance(error, CheckFailed):
-            if is_bug(error):
-                error.text += f"\n  This shows {when}.\n  {_ADVICE}"
-                raise error
-        elif isinstance(error, Exception):
-            raise raising(f"forward works, but its derivative raises {when}", error, _ADVICE)
+    held = _held_tensors(call)
+    for cut in cuts(call.binding.tensors[: call.binding.argument_count]):
+        if request := _smaller(call, cut, held):
+            with called(call, request) as other:
+                if other:
+                    _compare(call, other)
+
+
+def _compare(call: Call, other: Call) -> None:
+    __tracebackhide__ = True
+    error = attempt(_backward, other) or attempt(compare, other)
+    if is_bug(error) and is_clear(error, call, other):
+        error.text += f"\n  This shows {_when(call, other)}.\n  {_ADVICE}"
+        raise error
+    if error and not isinstance(error, CheckFailed):
+        headline = f"forward works, but its derivative raises {_when(call, other)}"
+        raise raising(headline, error, _ADVICE)
+
+
+def _when(call: Call, other: Call) -> str:
+    binding = other.binding
+    shapes = [
+        f"{binding.paths[slot]} has the shape {[*each.values.shape]}"
+        for slot, each in binding.kept.items()
+        if slot < binding.argument_count and each.values.shape != call.binding.tensors[slot].shape
+    ]
+    return f"when {', '.join(shapes[:_NAMED])}{', ...' * (len(shapes) > _NAMED)}"
 
 
 def _backward(call: Call) -> None:
@@ -49,10 +60,17 @@ def _backward(call: Call) -> None:
     _ = call.plain
 
 
-def _smaller(call: Call, cut: Cut) -> Request | None:
+def _held_tensors(call: Call) -> list[Tensor]:
+    """As the indices in `lambda x: kernel(x, indices)`, which no cut reaches."""
+    func, given = call.request.func, set(map(id, call.binding.tensors))
+    found = tensors_behind([func, *(each.thing for each in held_by(func, ()))])
+    return [each for each in found if id(each) not in given]
+
+
+def _smaller(call: Call, cut: Cut, held: list[Tensor]) -> Request | None:
     binding, request = call.binding, call.request
     given = binding.tensors[: binding.argument_count]
-    tensors = shrunk(given, cut)
+    tensors = shrunk(given, cut, held)
     if tensors is None:
         return None
     arguments = request.inputs, dict(request.kwargs)

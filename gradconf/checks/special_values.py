@@ -7,11 +7,9 @@ import torch
 from torch import Tensor
 
 from gradconf.call import Call
-from gradconf.elsewhere import compare, is_bug, movable_slots, moved
-from gradconf.failure import CheckFailed
+from gradconf.elsewhere import compare, is_bug, is_clear, movable_slots, moved
 from gradconf.function.attempts import attempt
 from gradconf.function.repeats import finite_size
-from gradconf.function.smoothness import is_smooth
 from gradconf.groups import groups, is_few, listed
 
 # Beyond the logarithm of the largest number, so that `exp` overflows: 710 in float64, 89 in float32
@@ -31,13 +29,7 @@ def run(call: Call) -> None:
             continue
         tried = [*tried[-1:], changed]
         with moved(call, changed) as other:
-            error = other and attempt(compare, other)
-            if (
-                other
-                and isinstance(error, CheckFailed)
-                and is_bug(error)
-                and is_smooth(other.subject)
-            ):
+            if other and is_bug(error := attempt(compare, other)) and is_clear(error, call, other):
                 error.text += (
                     f"\n  This shows when {when}, where the function is finite and smooth."
                     "\n  Padding, dead units and growing logits bring such values. If a branch of"

@@ -6,19 +6,22 @@ from math import prod
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from gradconf.function.space import is_float, is_strided
 
 
 class Cut(NamedTuple):
-    """Every dimension of length `old` gets the length `new`."""
+    """Every dimension of length `old` gets the length `new`. Only a first one becomes empty."""
 
     old: int
     new: int
 
     def shape(self, tensor: Tensor) -> list[int]:
-        return [self.new if length == self.old else length for length in tensor.shape]
+        return [
+            self.new if length == self.old and (self.new or not dimension) else length
+            for dimension, length in enumerate(tensor.shape)
+        ]
 
 
 def cuts(tensors: Sequence[Tensor]) -> list[Cut]:
@@ -30,19 +33,33 @@ def cuts(tensors: Sequence[Tensor]) -> list[Cut]:
     return ordered + [Cut(len(first), 0) for first in tensors[:1] if len(first)]
 
 
-def shrunk(tensors: Sequence[Tensor], cut: Cut) -> list[Tensor] | None:
-    """New tensors after a cut, or `None` if some indices cannot be kept valid."""
-    spans = [*_spans([each for each in tensors if is_strided(each)], cut)]
+def shrunk(tensors: Sequence[Tensor], cut: Cut, held: Sequence[Tensor] = ()) -> list[Tensor] | None:
+    """New tensors after a cut, or `None` if some indices cannot be kept valid.
+
+    The function holds the `held` tensors itself, so they must be valid as they are.
+    """
+    strided = [each for each in tensors if is_strided(each)]
+    spans = [*_spans(strided, cut)]
+    lengths = {Cut(*pair) for t in strided for pair in zip(t.shape, cut.shape(t), strict=True)}
+
+    def fitted(values: Tensor, whole: Tensor) -> Tensor | None:
+        if not _may_index(whole):
+            return values
+        in_range = _in_range(values, whole, spans) if values.numel() else values
+        return None if in_range is None else _still_covering(in_range, whole, lengths)
+
+    for each in filter(_may_index, held):
+        if (needed := fitted(each, each)) is None or not torch.equal(needed, each):
+            return None
     smaller = []
     for tensor in tensors:
-        values: Tensor | None = tensor
-        if is_strided(tensor):
-            values = tensor.detach()[tuple(map(slice, cut.shape(tensor)))].clone()
-            if _may_index(tensor) and values.numel():
-                values = _in_range(values, tensor, spans)
+        if not is_strided(tensor):
+            smaller.append(tensor)
+            continue
+        values = fitted(tensor.detach()[tuple(map(slice, cut.shape(tensor)))].clone(), tensor)
         if values is None:
             return None
-        smaller.append(values.requires_grad_(tensor.requires_grad) if values.is_leaf else values)
+        smaller.append(values.requires_grad_(tensor.requires_grad))
     return smaller
 
 
@@ -58,7 +75,10 @@ def with_lengths(arguments: Any, cut: Cut) -> Any:
 
 
 def _may_index(tensor: Tensor) -> bool:
-    return not (is_float(tensor) or tensor.is_quantized or tensor.dtype is torch.bool)
+    if nn.parameter.is_lazy(tensor) or not is_strided(tensor) or tensor.is_meta:
+        return False
+    is_integer = not (is_float(tensor) or tensor.is_quantized or tensor.dtype is torch.bool)
+    return is_integer and tensor.numel() > 0
 
 
 def _spans(tensors: Sequence[Tensor], cut: Cut) -> Iterator[Cut]:
@@ -91,6 +111,22 @@ def _in_range(values: Tensor, whole: Tensor, spans: list[Cut]) -> Tensor | None:
             ranks = values.argsort(dimension).argsort(dimension).to(values.dtype)
             return ranks if low == 0 and values.shape[dimension] - 1 <= most else None
     return fitted
+
+
+def _still_covering(values: Tensor, whole: Tensor, lengths: set[Cut]) -> Tensor | None:
+    """Sizes or offsets that split a whole dimension into segments must go on doing so."""
+    are_sizes = whole.dim() > 0 and bool((whole >= 0).all())
+    are_offsets = are_sizes and bool((whole.diff() >= 0).all())
+    for old, new in sorted(lengths):
+        if are_offsets and (whole[..., -1] == old).all():
+            if not (values.shape[-1] >= min(2, whole.shape[-1]) and (values[..., -1] == new).all()):
+                return None
+        elif are_sizes and (whole.sum(-1) == old).all():
+            ends = values.cumsum(-1).clamp(max=new)
+            values = ends.diff(prepend=torch.zeros_like(ends[..., :1])).to(values.dtype)
+            if not (values.sum(-1) == new).all():
+                return None
+    return values
 
 
 def _are_distinct(values: Tensor, dimension: int) -> bool:

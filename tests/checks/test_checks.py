@@ -9,6 +9,8 @@ import gradconf
 from gradconf import check_samples, gradcheck, gradgradcheck
 from gradconf.checks import load
 from gradconf.config.fields import CHECKS
+from gradconf.function.redraws import redraws
+from tests.checks.helpers import rejected
 from tests.functions import counting, custom, failure_of, leaf, scaled_gradient, sine, wrong_sine
 
 
@@ -19,14 +21,6 @@ def raw(tensor):
 
 def is_batched(tensor):
     return torch._C._functorch.is_legacy_batchedtensor(tensor)
-
-
-def rejected(check, func, inputs):
-    """The failure of a function that is right until `check` is turned on."""
-    assert gradcheck(func, inputs, **{CHECKS[check]: False})
-    error = failure_of(func, inputs, **{CHECKS[check]: True})
-    assert error.check == check
-    return error
 
 
 @pytest.mark.parametrize("check", CHECKS)
@@ -229,6 +223,53 @@ def test_nonzero_grad_accepts_what_could_have_failed():
         assert gradcheck(lambda x: x * 2, leaf(3), check_second_order=True)
 
 
+def test_a_test_that_is_vacuous_on_some_draws_is_checked_on_another():
+    def hinge(x, slope=1):  # it moves only where two elements lie close together
+        return (0.3 - scaled_gradient(x, slope).diff().abs()).relu()
+
+    vacuous = [x for seed in range(20) if not hinge(x := leaf(3, seed=seed)).any()]
+    assert len(vacuous) > 5
+    for x in vacuous:
+        before = x.detach().clone()
+        assert gradcheck(hinge, x, strict=True)
+        error = rejected("nonzero_grad", lambda x: hinge(x, 2), x)
+        assert error.cause == "wrong_gradient" and torch.equal(x, before)
+
+
+@pytest.mark.parametrize("dtype", [torch.float64, torch.float32])
+def test_redraws_stay_in_range_and_rescue_no_test_that_is_always_vacuous(dtype):
+    x = leaf(8, dtype=dtype)
+    for func in (torch.round, torch.sign, lambda x: x.softmax(0).sum()):
+        assert failure_of(func, x, check_nonzero_grad=True).cause == "vacuous"
+    drawn = torch.stack([each[0] for each in redraws({0: x.detach()})])
+    assert x.min() <= drawn.min() and drawn.max() <= x.max()
+    assert (drawn[:16].sign() == x.sign()).all() and (drawn[16:].sign() != x.sign()).any()
+
+
+def test_checks_of_a_backward_run_without_backward_ad_where_they_are_named():
+    surrogate = custom(torch.sign, lambda x, g: g * x.cos())
+    careless = custom(torch.sign, lambda x, g: g * raw(x).cos())
+    named = {"check_backward_ad": False, "check_noncontiguous": True}
+    assert gradcheck(surrogate, leaf(3, 4), **named)
+    assert failure_of(careless, leaf(3, 4), **named).check == "noncontiguous"
+    with gradconf.disable("backward_ad"):
+        assert gradcheck(surrogate, leaf(3, 4), check_mutation=True, check_compile=False)
+        unsteady = custom(torch.sign, lambda x, g: g * torch.rand_like(g))
+        assert failure_of(unsteady, leaf(3), check_retain_graph=True).cause == "nondeterministic"
+    with gradconf.enable("noncontiguous"):  # inherited, so it yields, and forward mode is asked for
+        assert failure_of(careless, leaf(3, 4), check_backward_ad=False).check == "forward_ad"
+    with pytest.raises(gradconf.ConfigError, match="check_shapes=True needs"):
+        gradcheck(surrogate, leaf(3), check_backward_ad=False, check_shapes=True)
+
+
+def test_a_function_with_only_a_jvp_passes_strict():
+    class Tangent(Function):
+        forward = staticmethod(lambda ctx, x: 2 * x)
+        jvp = staticmethod(lambda ctx, t: 2 * t)
+
+    assert gradcheck(Tangent.apply, leaf(3), strict=True, check_backward_ad=False)
+
+
 class _Scale(nn.Module):
     def __init__(self, func):
         super().__init__()
@@ -330,6 +371,35 @@ def test_compile():
     assert gradcheck(nn.Linear(3, 2).double(), leaf(3), strict=True, check_compile=True)
     with pytest.raises(gradconf.ConfigError, match="aot_eager"):
         gradcheck(torch.sin, leaf(3), check_compile=True, compile_backend="aot_eagre")
+
+
+def registered(name, fake, real=torch.sin):
+    @torch.library.custom_op(f"gradconf_tests::{name}", mutates_args=())
+    def operator(x: torch.Tensor) -> torch.Tensor:
+        return real(x)
+
+    operator.register_fake(fake)
+    operator.register_autograd(
+        lambda ctx, g: g * ctx.saved_tensors[0].cos(),
+        setup_context=lambda ctx, inputs, output: ctx.save_for_backward(*inputs),
+    )
+    return operator
+
+
+@gradconf.slow
+def test_compile_compares_a_fake_with_the_real_operator():
+    narrow = registered("narrow", lambda x: torch.empty_like(x, dtype=torch.float32))
+    turned = registered("turned", torch.empty_like, lambda x: x.T.contiguous().sin().T)
+    in_backward = custom(torch.cos, lambda x, g: -g * turned(x))
+    for func, name in [(narrow, "narrow"), (turned, "turned"), (in_backward, "turned")]:
+        error = rejected("compile", func, leaf(3, 4))
+        assert (error.cause, error.operator) == ("wrong_output", f"gradconf_tests::{name}")
+    assert gradcheck(registered("true", torch.empty_like), leaf(3, 4), check_compile=True)
+    writes = registered("writes", torch.empty_like, lambda x: x.sin_().clone())
+    error = failure_of(
+        lambda x: writes(x * 1), leaf(3), check_backward_ad=False, check_compile=True
+    )
+    assert error.cause == "mutation"
 
 
 def test_check_samples_names_the_sample_and_the_tensor():
