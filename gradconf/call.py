@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
-from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -11,12 +10,14 @@ from torch import Tensor
 from gradconf.config.fields import Settings
 from gradconf.derivatives import Derivatives
 from gradconf.failure import CheckFailed, failure
+from gradconf.function.arithmetic import HALVES
 from gradconf.function.binding import Binding
 from gradconf.function.draws import Draws
 from gradconf.function.modes import Forward, Mode, Reverse
 from gradconf.function.noise import gradient_noise, value_noise
 from gradconf.function.once import once
 from gradconf.function.subject import Subject
+from gradconf.oracles.rounding import inside
 from gradconf.runs import Pair, require_same
 
 
@@ -58,7 +59,7 @@ class Call:
         )
         self.subject = subject = Subject(self.binding, settings.eps)
         subject.single_use = self.binding.frees_graphs = not settings.check_retain_graph
-        self.derivatives = Derivatives(subject, settings)
+        self.derivatives = Derivatives(subject, settings, request.reference)
         self.reverse = Reverse(subject, settings.nondet_tol)
         self.draws = Draws(subject.inputs.device, stream=2)
 
@@ -70,6 +71,13 @@ class Call:
     @once
     def forward(self) -> Forward:
         return Forward(self.subject)
+
+    @once
+    def _coarsest(self) -> torch.dtype:
+        """Under autocast, it is the rounding of half precision that another run deals anew."""
+        __tracebackhide__ = True
+        found = inside(self.subject).dtype
+        return found if found in HALVES else self.subject.dtype
 
     @contextmanager
     def derived(self, request: Request, usable: set[str] | None = None) -> Iterator["Call"]:
@@ -123,7 +131,7 @@ class Call:
         tensors = subject.with_leaves(substitutes)
         results = subject.run(tensors)
         if change := subject.change_of_form(results):
-            raise failure("wrong_gradient", f"{change} {when}")
+            raise failure("wrong_output", f"{change} {when}")
         value = subject.outputs.flatten(results)
         gradient = subject.gradient_at(tensors, results, self.cotangents())
         return Run(value, gradient, self.binding.random.has_drawn())
@@ -137,8 +145,10 @@ class Call:
 
     def require_same_output(self, actual: Tensor, expected: Tensor, when: str) -> None:
         __tracebackhide__ = True
-        pair = Pair(self.subject.outputs, actual, expected, "{}", when)
-        require_same(pair, self.subject, self.settings, partial(value_noise, self.subject))
+        pair = Pair(self.subject.outputs, actual, expected, "{}", when, cause="wrong_output")
+        require_same(
+            pair, self.subject, self.settings, lambda: value_noise(self.subject, self._coarsest)
+        )
 
     def require_same_tangent(
         self, actual: Tensor, expected: Tensor, when: str, *, tight: bool = False
@@ -163,7 +173,7 @@ class Call:
 
         def noise() -> Tensor:
             return gradient_noise(
-                subject, cotangents or dict(enumerate(self.cotangents())), expected
+                subject, cotangents or dict(enumerate(self.cotangents())), expected, self._coarsest
             )
 
         try:

@@ -1,8 +1,11 @@
-"""Comparing a mode's derivatives with finite differences: the checks' way into the engine."""
+"""Comparing a mode's derivatives with their oracle: the checks' way into the engine."""
+
+from collections.abc import Callable
+from typing import Any
 
 from gradconf.config.fields import Settings
 from gradconf.explain.messages import explain, too_large
-from gradconf.failure import GradcheckError, failure
+from gradconf.failure import CheckFailed, GradcheckError, failure
 from gradconf.function.modes import Mode, Reverse, require_repeatable_values
 from gradconf.function.once import once
 from gradconf.function.subject import Subject
@@ -14,12 +17,17 @@ from gradconf.jacobian.tolerance import Tolerance
 from gradconf.jacobian.vacuity import has_clear_entry
 from gradconf.jacobian.verdict import Shown, Verdict
 from gradconf.oracles.differences import Differences
+from gradconf.oracles.reference import Reference, has_gradient
+from gradconf.twins import UNDECIDED, Twins
 
 
 class Derivatives:
     """One for each call, since both modes share their finite differences."""
 
-    def __init__(self, subject: Subject, settings: Settings) -> None:
+    def __init__(
+        self, subject: Subject, settings: Settings, reference: Callable[..., Any] | None = None
+    ) -> None:
+        self.reference = None if reference is None else Reference(subject, reference)
         self._subject = subject
         self._settings = settings
         self._chosen = settings.changes()
@@ -29,10 +37,32 @@ class Derivatives:
         )
         self._comparisons: dict[range, Comparison] = {}
         self._trusted: dict[range, ByRows | None] = {}
+        self._was_widened = False
         self.verdicts: list[Verdict] = []
 
     def require_right(self, mode: Mode, columns: range) -> None:
         """Raise unless the derivatives with respect to these inputs are shown to be right."""
+        __tracebackhide__ = True
+        if self.reference and self._twins.by_reference(self.reference, mode, columns):
+            return
+        if not (columns and self._may_widen):
+            self._by_differences(mode, columns)
+        elif self._is_coarse and "eps" not in self._chosen:
+            if undecided := self._twins.by_wider_dtype(mode, columns):
+                if self._differences.own.is_half:
+                    raise undecided
+                self._by_differences(mode, columns)  # a cast may touch only a faint term
+        else:
+            known = len(self.verdicts)
+            try:
+                self._by_differences(mode, columns)
+            except CheckFailed as error:
+                if error.cause not in UNDECIDED or self._twins.by_wider_dtype(mode, columns):
+                    raise
+                del self.verdicts[known:-1]
+                self._was_widened = True
+
+    def _by_differences(self, mode: Mode, columns: range) -> None:
         __tracebackhide__ = True
         jacobian, comparison = self._jacobian(mode, columns), self._comparison(columns)
         if self._settings.use_probes or not columns:
@@ -46,6 +76,13 @@ class Derivatives:
     def search(self, mode: Mode, columns: range) -> None:
         """Raise if a wrong entry turns up. Returning proves nothing."""
         __tracebackhide__ = True
+        if self.reference is not None or self._differences.own.is_half:
+            try:
+                self.require_right(mode, columns)
+            except CheckFailed as error:
+                if error.cause in ("wrong_gradient", "wrong_output"):
+                    raise
+            return
         jacobian = self._jacobian(mode, columns)
         verdict = self._comparison(columns).search(jacobian)
         if verdict is not None and verdict.shown is not Shown.NONLINEAR:
@@ -54,7 +91,36 @@ class Derivatives:
     def could_fail(self) -> bool:
         """Whether a gradient of zero would have been caught."""
         __tracebackhide__ = True
+        if self.reference is not None:
+            return self.reference.using(has_gradient)
+        if self._was_widened or (self._may_widen and self._is_coarse):
+            found = self._twins.wider_has_gradient()
+            if found is not None:
+                return found
         return has_clear_entry(self._differences, self._tolerance, self._sizes)
+
+    @once
+    def _may_widen(self) -> bool:
+        """Rounding may not excuse what someone has asked of float32 by a step or a tolerance."""
+        own = self._differences.own
+        is_asked = "eps" in self._chosen or self._tolerance.is_tight
+        return self._settings.use_probes and not own.is_double and (own.is_half or not is_asked)
+
+    @once
+    def _is_coarse(self) -> bool:
+        """Whether the function computes in half precision, if only inside."""
+        __tracebackhide__ = True
+        if not self._differences.own.is_half:
+            self._differences.look_for_casts()
+        return self._differences.precision.is_half
+
+    @once
+    def _twins(self) -> Twins:
+        def by_differences(subject: Subject, mode: Mode, columns: range) -> None:
+            __tracebackhide__ = True
+            Derivatives(subject, self._settings)._by_differences(mode, columns)
+
+        return Twins(self._subject, self._settings, self._tolerance, by_differences, self.verdicts)
 
     def _raise_unless_passed(self, verdict: Verdict, jacobian: Jacobian) -> None:
         __tracebackhide__ = True

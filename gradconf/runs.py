@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from gradconf.config.fields import Settings
-from gradconf.failure import element, failure
+from gradconf.failure import Cause, element, failure
 from gradconf.function.modes import require_repeatable_values
 from gradconf.function.repeats import distances, finite_size, rounding_share
 from gradconf.function.space import Space
@@ -26,6 +26,7 @@ class Pair(NamedTuple):
     what: str  # a template for the name of an element, such as "the gradient of {}"
     when: str
     tight: bool = False  # in double precision, allow no more than `torch.allclose` does
+    cause: Cause = "wrong_gradient"
 
 
 def require_same(
@@ -33,7 +34,7 @@ def require_same(
 ) -> None:
     """`noise` measures the rounding of each element. It is asked only on the way to a failure."""
     __tracebackhide__ = True
-    space, actual, expected, what, when, tight = pair
+    space, actual, expected, what, when, tight, cause = pair
     if torch.equal(actual, expected):
         return
     tight = tight and subject.dtype in (torch.float64, torch.complex128)
@@ -67,7 +68,7 @@ def require_same(
     worst = int((apart - allowed if is_rounding else unexplained).argmax())
     place, side = space.place(worst), "input" if space is subject.inputs else "output"
     raise failure(
-        "precision" if is_rounding else "wrong_gradient",
+        "precision" if is_rounding else cause,
         f"{what.format(element(place.path, place.element))} changes {when}",
         f"then       {float(actual[worst]):.6g}",
         f"otherwise  {float(expected[worst]):.6g}",

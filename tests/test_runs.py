@@ -34,7 +34,7 @@ def off_when_strided(amount):
 def test_the_scale_of_a_function_changes_no_verdict(scale, dtype):
     x = leaf_of([1, 0], dtype)
     assert gradcheck(lambda x: scale * off_when_strided(3e-6)(x), x)
-    assert failure_of(lambda x: scale * off_when_strided(3e-5)(x), x).cause == "wrong_gradient"
+    assert failure_of(lambda x: scale * off_when_strided(3e-5)(x), x).cause == "wrong_output"
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
@@ -77,7 +77,7 @@ def test_a_set_tolerance_is_taken_at_its_word(dtype):
             for factor in (0.01, 0.9, 1.1, 100)
         ]
         assert verdicts == [False, False, True, True]
-    assert failure_of(off_when_strided(5e-8), x, atol=1e-13).cause == "wrong_gradient"
+    assert failure_of(off_when_strided(5e-8), x, atol=1e-13).cause == "wrong_output"
     assert failure_of(off_when_strided(1e-12), x, atol=1e-13).cause == "precision"
 
 

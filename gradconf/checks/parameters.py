@@ -26,15 +26,24 @@ def run(call: Call) -> None:
     ]
     if not slots:
         return
+    # A reference that lacks a parameter would stay at its old values.
+    reference = call.derivatives.reference
+    follows = reference is not None and reference.has_parameters
+    request = call.request if follows else call.request._replace(reference=None)
+    partners = reference.partners if reference and follows else {}
     with ExitStack() as cleanup:
         for slot in slots:
-            cleanup.callback(binding.kept[slot].put_back)
+            copies = [Kept(partners[slot].tensor)] if slot in partners else []
+            for kept in (binding.kept[slot], *copies):
+                cleanup.callback(kept.put_back)
             _jitter(call, binding.kept[slot])
+            for kept in copies:
+                kept.memory.copy_(binding.kept[slot].memory)
         try:
-            with call.derived(call.request) as jittered:
+            with call.derived(request) as jittered:
                 _compare(jittered, range(jittered.subject.inputs.size))
         except Exception as error:  # the user did not choose this point, so only a bug counts
-            if isinstance(error, CheckFailed) and error.cause == "wrong_gradient":
+            if isinstance(error, CheckFailed) and error.cause.startswith("wrong_"):
                 moved = listed([binding.paths[slot] for slot in slots])
                 error.text += f"\n  Equal elements hide this. It shows once {moved} is jittered."
                 raise

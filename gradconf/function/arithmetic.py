@@ -1,0 +1,144 @@
+"""Running a function in another arithmetic: with more digits, or with its roundings dealt anew."""
+
+import sys
+from collections.abc import Callable, Mapping
+from types import FrameType
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from gradconf.function.space import is_float, is_strided
+
+HALVES = (torch.float16, torch.bfloat16)
+# Types of eight bits are left out: a cast to one is a quantisation that the function means.
+_WIDENED = (*HALVES, torch.float32, torch.complex32, torch.complex64)
+# Samplers that take their dtype from a tensor, and draw other numbers in another dtype.
+_SAMPLERS = frozenset(("rand_like", "randn_like", "uniform_", "normal_", "exponential_"))
+_DOUBLE_BITS = 53
+
+
+def widened(dtype: torch.dtype, wide: torch.dtype) -> torch.dtype:
+    return torch.promote_types(dtype, wide) if dtype in _WIDENED else dtype
+
+
+class Grid(NamedTuple):
+    """The numbers of a coarse format, divided by `stretch`, so that values round another way.
+
+    Unlike random noise, rounding keeps signs, ties and order, and a copy equal to its source.
+    """
+
+    bits: int
+    stretch: float
+    tiny: float = 0.0  # the smallest normal number, under which the spacing stays the same
+
+    def rounded(self, tensor: Tensor) -> Tensor:
+        if tensor.is_complex():
+            return torch.complex(self.rounded(tensor.real), self.rounded(tensor.imag))
+        found = self._nearest(tensor.double() * self.stretch) / self.stretch
+        return found.to(tensor.dtype).where(found.isfinite(), tensor)
+
+    def round_inexact(self, tensor: Tensor) -> None:
+        """What the format holds exactly stays, as masks, counts and small constants do."""
+        if tensor.is_complex():
+            tensor.copy_(self.rounded(tensor))
+        else:
+            tensor.copy_(
+                tensor.where(self._nearest(tensor.double()) == tensor, self.rounded(tensor))
+            )
+
+    def _nearest(self, values: Tensor) -> Tensor:
+        lifted = values * (2.0 ** (_DOUBLE_BITS - self.bits) + 1)  # Veltkamp's splitting
+        nearest = lifted - (lifted - values)
+        if not self.tiny:
+            return nearest
+        spacing = self.tiny * 2.0 ** (1 - self.bits)
+        return nearest.where(values.abs() >= self.tiny, (values / spacing).round_() * spacing)
+
+
+class Widening(TorchDispatchMode):
+    """Every operation computes in `wide`, whatever a cast, autocast or a captured weight says.
+
+    `own` is the dtype that the function was given. With a `grid`, every result is rounded to it.
+    """
+
+    def __init__(self, wide: torch.dtype, own: torch.dtype, grid: Grid | None) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self._wide, self._own, self._grid = wide, own, grid
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # or the first operation would import the compiler, which takes seconds
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs, name = kwargs or {}, func.overloadpacket.__name__
+        if func.is_view or (name == "_to_copy" and _is_autograds(sys._getframe(1))):
+            return func(*args, **kwargs)  # autograd insists on a captured leaf's own dtype
+        if name in _SAMPLERS and args[0].dtype == self._wide:
+            drawn = func(args[0].to(self._own.to_real()), *args[1:], **kwargs)
+            return args[0].copy_(drawn) if name.endswith("_") else self._widen(drawn)
+        schema = func._schema
+        written = {each.name for each in schema.arguments if each.alias_info is not None}
+        # What is written on the side, as running statistics are, may as well be a copy.
+        kept = written - {each.name for each in schema.arguments[1 : len(args)]}
+        kept |= {"dtype"} if torch.Tag.nondeterministic_seeded in func.tags else set()
+        args = [
+            each if declared.name in kept else mapped(self._widen, each)
+            for declared, each in zip(schema.arguments, args, strict=False)
+        ]
+        kwargs = {k: each if k in kept else mapped(self._widen, each) for k, each in kwargs.items()}
+        result = func(*args, **kwargs)
+        result = result if written else mapped(self._widen, result)
+        return result if self._grid is None else mapped(self._round, result)
+
+    def _widen(self, given: Any) -> Any:
+        if isinstance(given, torch.dtype):
+            return widened(given, self._wide)
+        if isinstance(given, Tensor) and (dtype := widened(given.dtype, self._wide)) != given.dtype:
+            if given._is_zerotensor():
+                return torch.zeros(given.shape, dtype=dtype, device=given.device)
+            return given.to(dtype)
+        return given
+
+    def _round(self, given: Any) -> Any:
+        assert self._grid is not None
+        is_plain = type(given) is Tensor and is_float(given) and is_strided(given)
+        # Forward mode's symbolic zeros have no memory, and down here nothing guards against a read.
+        is_plain = is_plain and not (given._is_zerotensor() or given.is_conj() or given.is_neg())
+        if is_plain and given.dtype.to_real() == self._wide and 0 not in given.stride():
+            self._grid.round_inexact(given)
+        return given
+
+
+class Substituting(TorchFunctionMode):
+    """Operations get other tensors in the place of those with these ids, which a closure holds."""
+
+    def __init__(self, substitutes: Mapping[int, Tensor]) -> None:
+        super().__init__()
+        self._substitutes = substitutes
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        args, kwargs = mapped(lambda e: self._substitutes.get(id(e), e), (args, kwargs or {}))
+        return func(*args, **kwargs)
+
+
+def mapped(change: Callable[[Any], Any], given: Any) -> Any:
+    """Over the containers that an operator's arguments and results come in."""
+    if type(given) in (list, tuple):
+        return type(given)([mapped(change, each) for each in given])
+    if type(given) is dict:
+        return {name: mapped(change, each) for name, each in given.items()}
+    return change(given)
+
+
+def _is_autograds(frame: FrameType | None) -> bool:
+    """Whether the engine itself asks for an operation, and not a backward written in Python."""
+    while frame and frame.f_globals.get("__name__", "").startswith(
+        ("torch._dynamo", "torch._comp")
+    ):
+        frame = frame.f_back
+    return frame is None or frame.f_globals.get("__name__") == "torch.autograd.graph"

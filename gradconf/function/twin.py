@@ -1,0 +1,203 @@
+"""A reference, or the function itself, on copies of the function's tensors in another dtype."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gradconf.function import tree
+from gradconf.function.arithmetic import Grid, Substituting, Widening, widened
+from gradconf.function.binding import Binding
+from gradconf.function.draws import Draws
+from gradconf.function.forward import Forward
+from gradconf.function.interruptions import is_interruption
+from gradconf.function.modules import swapped
+from gradconf.function.partners import partners_in
+from gradconf.function.space import dense, is_float, is_strided
+from gradconf.function.stand_ins import dressed_as
+from gradconf.function.subject import Subject
+
+
+class Refused(Exception):
+    """A twin does not run in its dtype. The cause is its own error."""
+
+
+@contextmanager
+def refusing(*but: type[Exception]) -> Iterator[None]:
+    __tracebackhide__ = True
+    try:
+        yield
+    except Exception as error:
+        if is_interruption(error) or isinstance(error, (Refused, *but)):
+            raise
+        raise Refused from error
+
+
+def wider_dtypes(subject: Subject) -> list[torch.dtype]:
+    """The dtypes that a twin may have, the best first."""
+    is_half = torch.finfo(subject.dtype).bits < 32
+    return [torch.float64, torch.float32] if is_half else [torch.float64]
+
+
+class TwinBinding(Binding):
+    """Has the slots and the outputs of the original. A `wide` of `None` keeps every dtype.
+
+    An `untied` of 1 or -1 moves the variables by less than their rounding, which parts ties.
+    """
+
+    grid: Grid | None = None
+
+    def __init__(
+        self,
+        original: Subject,
+        func: Callable[..., Any],
+        wide: torch.dtype | None,
+        undo: ExitStack,
+        untied: int,
+    ) -> None:
+        source = original.binding
+        source.reset()
+        self.wide = wide
+        self.extras: dict[str, Tensor] = {}  # the latest outputs that are not differentiated
+        self.reached: list[int] | None = None  # the variables that the outputs depend on
+        self._original, self._func = original, func
+        self._partners = partners_in(func, source)
+        self._zero = torch.zeros((), dtype=torch.float16, device="cpu", requires_grad=True)
+        tensors = [each if wide is None else _copy(each, wide) for each in source.tensors]
+        draws = Draws(original.inputs.device, stream=6)
+        for slot in source.kept.keys() & source.variables if untied else ():
+            values, eps = tensors[slot].detach(), torch.finfo(source.tensors[slot].dtype).eps
+            values.mul_(
+                1
+                - untied
+                * eps
+                / 4
+                * draws.vector(values.numel()).abs().view(values.shape).to(values)
+            )
+        super().__init__(func, tensors, {}, undo, masked=source.masked, parameters=False)
+        self.func, self.has_gradient = self._as_the_original, source.has_gradient
+        self.paths, self.variables = list(source.paths), list(source.variables)
+
+    def gradients(self, *arguments: Any, **options: Any) -> Sequence[Tensor | None]:
+        __tracebackhide__ = True
+        with self._arithmetic():
+            return super().gradients(*arguments, **options)
+
+    def _arithmetic(self) -> AbstractContextManager[Any]:
+        if self.wide is None:
+            return nullcontext()
+        return Widening(self.wide, self._original.dtype, self.grid)
+
+    def _as_the_original(self, *given: Tensor) -> tree.Named:
+        __tracebackhide__ = True
+        source, tensors = self._original.binding, list(given)
+        for slot in self.variables if self.grid else ():
+            tensors[slot] = self._on_the_grid(tensors[slot])
+        moved = [slot for slot, each in enumerate(tensors) if each is not source.tensors[slot]]
+        substitutes = {id(source.tensors[slot]): tensors[slot] for slot in moved}
+
+        def func(*arguments: Any, **kwargs: Any) -> Any:
+            __tracebackhide__ = True
+            with Substituting(substitutes) if self.wide else nullcontext():
+                return self._func(*arguments, **kwargs)
+
+        usual, source.func = source.func, func
+        try:
+            with swapped([(e, tensors[n]) for n, e in self._partners.items()]), self._arithmetic():
+                result = source.call(tensors)
+        finally:
+            source.func = usual
+        if self.reached is None:
+            if self.wide and source.reached_directly(result, source.variables):
+                raise ValueError("a custom Function gets a checked tensor through a closure")
+            self.reached = self.reached_directly(result, self.variables)
+        return self._aligned(result)
+
+    def _on_the_grid(self, tensor: Tensor) -> Tensor:
+        if self.grid is None or not is_strided(tensor):
+            return tensor
+        values = tensor.detach()
+        return tensor + (self.grid.rounded(values) - values).nan_to_num(0, 0, 0)
+
+    def _aligned(self, result: Any) -> tree.Named:
+        """By path where the two have the same structure, and otherwise in order."""
+        __tracebackhide__ = True
+        parts, found = self._original.outputs.parts, tree.tensors_in(result, "output")
+        if isinstance(result, tree.Named):  # gradients, of which an absent one is zero
+            found = {
+                p.path: torch.zeros(p.shape, dtype=p.dtype, device=p.device) for p in parts
+            } | found
+        if all(part.path in found for part in parts):
+            picked = [self.strided(found.pop(part.path)) for part in parts]
+            self.extras = {path: dense(each) for path, each in found.items() if is_float(each)}
+        else:
+            picked = self._original.pick(result)
+        if len(picked) < len(parts):
+            raise ValueError(f"nothing is returned for {parts[len(picked)].path}")
+        # A subject takes an output without a history for a constant, and would leave it out.
+        picked = [each if each.requires_grad else each + self._zero for each in picked]
+        return tree.Named(zip((part.path for part in parts), picked, strict=True))
+
+
+class Twin:
+    """Takes and gives the vectors of the original's spaces. Raises `Refused` if it cannot."""
+
+    def __init__(
+        self,
+        original: Subject,
+        func: Callable[..., Any],
+        wide: torch.dtype | None,
+        undo: ExitStack,
+        untied: int = 0,
+    ) -> None:
+        __tracebackhide__ = True
+        with refusing():
+            self.binding = TwinBinding(original, func, wide, undo, untied)
+            self.subject = Subject(self.binding)
+        self.subject.single_use = original.single_use
+        self.extras = self.binding.extras
+        self.has_drawn = original.binding.random.has_drawn()
+        self._forward = Forward(self.subject)
+
+    @contextmanager
+    def rounding_to(self, grid: Grid) -> Iterator[None]:
+        self.binding.grid = grid
+        self.subject.forget_results()
+        try:
+            yield
+        finally:
+            self.binding.grid = None
+            self.subject.forget_results()
+
+    def outputs(self) -> tuple[Tensor, dict[str, Tensor]]:
+        """The differentiated ones as a vector, and the others by path."""
+        __tracebackhide__ = True
+        if self.binding.grid is None:
+            return self.subject.value, self.extras
+        with refusing():
+            return self.subject.outputs.flatten(self.subject.results), self.binding.extras
+
+    def pull(self, weights: Tensor) -> Tensor:
+        __tracebackhide__ = True
+        subject = self.subject
+        with refusing():
+            found = subject.pull_back(subject.results, subject.outputs.split(self._given(weights)))
+            return subject.flatten_gradients(found)
+
+    def push(self, direction: Tensor) -> Tensor:
+        __tracebackhide__ = True
+        with refusing():
+            return self._forward.product(self._given(direction))
+
+    def _given(self, vector: Tensor) -> Tensor:
+        grid = self.binding.grid
+        return vector.clone() if grid is None else grid.rounded(vector)
+
+
+def _copy(tensor: Tensor, wide: torch.dtype) -> Tensor:
+    if not is_float(tensor):
+        return tensor
+    copy = tensor.detach().to(widened(tensor.dtype, wide), copy=True)
+    return dressed_as(tensor, copy.requires_grad_(tensor.requires_grad))

@@ -1,0 +1,166 @@
+"""The two oracles that need no finite differences of the function itself: a reference, and the
+function's own version in a wider dtype.
+"""
+
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
+from math import inf
+
+import torch
+
+from gradconf.config.fields import Settings
+from gradconf.explain import mismatches
+from gradconf.failure import CheckFailed
+from gradconf.function.draws import Draws
+from gradconf.function.modes import Forward, Mode, Reverse, require_repeatable_values
+from gradconf.function.space import largest
+from gradconf.function.subject import Subject
+from gradconf.function.twin import Refused, Twin, refusing, wider_dtypes
+from gradconf.jacobian.against import Against, Mismatch
+from gradconf.jacobian.tolerance import Tolerance
+from gradconf.jacobian.verdict import Route, Shown, Verdict
+from gradconf.oracles.reference import Reference, has_gradient
+
+UNDECIDED = ("precision", "too_large")
+# Of the largest element of a gradient: a smooth one moves less within a rounding of the inputs.
+_JUMP = 0.05
+
+
+class Twins:
+    """`by_differences` checks another subject with the engine. Verdicts go to `verdicts`."""
+
+    def __init__(
+        self,
+        subject: Subject,
+        settings: Settings,
+        tolerance: Tolerance,
+        by_differences: Callable[[Subject, Mode, range], None],
+        verdicts: list[Verdict],
+    ) -> None:
+        self._subject, self._settings, self._tolerance = subject, settings, tolerance
+        self._by_differences, self._verdicts = by_differences, verdicts
+
+    def by_reference(self, reference: Reference, mode: Mode, columns: range) -> bool:
+        """Returns whether the reference can speak of these inputs."""
+        __tracebackhide__ = True
+        subject, before = self._subject, self._subject.binding.evaluations
+
+        def compare(twin: Twin) -> bool:
+            __tracebackhide__ = True
+            if not reference.covers(twin, columns):
+                return False
+            against = self._against(twin, reference.eager)
+            found = against.outputs() or against.derivatives(mode, columns)
+            self._note("a reference", before, found)
+            if found is None:
+                return True
+            self._require_repeatable()
+            if found.kind == "output" and (twin.has_drawn or subject.binding.random.has_drawn()):
+                raise mismatches.other_draws(found)
+            raise mismatches.mismatch_failure(found, subject, "the reference")
+
+        return reference.using(compare)
+
+    def by_wider_dtype(self, mode: Mode, columns: range) -> CheckFailed | None:
+        """Raises for a verdict against the function. Returns why there is no verdict, if none."""
+        __tracebackhide__ = True
+        before, undecided = self._subject.binding.evaluations, None
+        for dtype in wider_dtypes(self._subject):
+            try:
+                with ExitStack() as undo:
+                    self._by_dtype(dtype, mode, columns, undo)
+            except Refused as refusal:
+                undecided = undecided or mismatches.no_wider_version(self._subject, dtype, refusal)
+            except CheckFailed as error:
+                if error.cause not in UNDECIDED:
+                    raise
+                undecided = undecided or error
+            else:
+                self._note("a wider dtype", before, None)
+                return None
+        return undecided
+
+    def wider_has_gradient(self) -> bool | None:
+        """`None` if there is no wider version."""
+        __tracebackhide__ = True
+        for dtype in wider_dtypes(self._subject):
+            with suppress(Refused), ExitStack() as undo:
+                return has_gradient(self._wider(dtype, undo))
+        return None
+
+    def _by_dtype(self, dtype: torch.dtype, mode: Mode, columns: range, undo: ExitStack) -> None:
+        """The wider version speaks for the function only as far as the two agree."""
+        __tracebackhide__ = True
+        name = f"its {mismatches.dtype_name(dtype)} version"
+        twin = self._wider(dtype, undo)
+        against = self._against(twin, None)
+        if (found := against.outputs()) and found.why != "unresolved":
+            self._require_repeatable()
+            if found.why == "wrong":
+                raise mismatches.another_function(found, name)
+            raise mismatches.mismatch_failure(found, self._subject, name)
+        found = against.derivatives(mode, columns)
+        differs = found is not None and found.why == "wrong"
+        # A NaN where the wider version has a number is wrong, whatever that number is worth.
+        if found is None or not differs or largest(found.agreement.error) < inf:
+            try:
+                self._require_right(twin, dtype, mode, columns, undo)
+            except CheckFailed as error:
+                if found and differs and error.cause == "wrong_gradient":
+                    raise mismatches.another_function(found, name) from error
+                advice = " With reference=, none are needed." * (error.cause in UNDECIDED)
+                error.text += f"\n  Found with finite differences of {name}.{advice}"
+                raise
+        if found is not None:
+            raise mismatches.mismatch_failure(found, self._subject, name)
+
+    def _require_right(
+        self, twin: Twin, dtype: torch.dtype, mode: Mode, columns: range, undo: ExitStack
+    ) -> None:
+        __tracebackhide__ = True
+
+        def check(subject: Subject) -> None:
+            __tracebackhide__ = True
+            nondet_tol = self._settings.nondet_tol
+            own = Reverse(subject, nondet_tol) if isinstance(mode, Reverse) else Forward(subject)
+            with refusing(CheckFailed):
+                self._by_differences(subject, own, columns)
+
+        try:
+            check(twin.subject)
+        except CheckFailed as error:
+            # Half precision has so few numbers that ties are the rule in any random input.
+            if error.cause not in ("kink", "wrong_gradient") or self._subject.dtype.itemsize > 2:
+                raise
+            untied = self._wider(dtype, undo, 1)
+            if error.cause != "kink" and not _jumps(mode, untied, self._wider(dtype, undo, -1)):
+                raise
+            check(untied.subject)
+
+    def _wider(self, dtype: torch.dtype, undo: ExitStack, untied: int = 0) -> Twin:
+        __tracebackhide__ = True
+        return Twin(self._subject, self._subject.binding.func, dtype, undo, untied)
+
+    def _against(self, twin: Twin, eager: Callable[[], Twin | None] | None) -> Against:
+        return Against(self._subject, twin, eager, self._settings.reference_factor, self._tolerance)
+
+    def _require_repeatable(self) -> None:
+        __tracebackhide__ = True
+        require_repeatable_values(self._subject, self._settings.nondet_tol, beyond_rounding=True)
+
+    def _note(self, route: Route, before: int, found: Mismatch | None) -> None:
+        shown = Shown.WRONG if found and found.why == "wrong" else Shown.IMPRECISE
+        evaluations = self._subject.binding.evaluations - before
+        self._verdicts.append(Verdict(shown if found else Shown.PROVEN, None, route, evaluations))
+
+
+def _jumps(mode: Mode, first: Twin, second: Twin) -> bool:
+    """Whether the derivative is another one on each side of the inputs."""
+    __tracebackhide__ = True
+    is_reverse = isinstance(mode, Reverse)
+    space = first.subject.outputs if is_reverse else first.subject.inputs
+    vector = Draws(space.device).vector(space.size)
+    one, other = (
+        each.pull(vector) if is_reverse else each.push(vector) for each in (first, second)
+    )
+    return largest(one - other) > _JUMP * largest(one)
