@@ -102,7 +102,9 @@ def _verdict(
     is_read = raise_exception or bool(gates.marked_broken)  # a rule may match the message
     try:
         with survey:
-            if not (checks and _run(request, settings, checks, gates, _recorded(gates), is_read)):
+            if not (
+                checks and run_checks(request, settings, checks, gates, _recorded(gates), is_read)
+            ):
                 gates.nothing_to_check(can_wait=raise_exception)
     except CheckFailed as error:
         if raise_exception or error.cause in ("unsupported", "too_large"):
@@ -124,12 +126,12 @@ def _recorded(gates: Gates) -> Callable[[Result], None]:
 
 
 def results_of(
-    request: Request, gates: Gates, settings: Settings, checks: list[str], *, blames: bool = True
+    request: Request, gates: Gates, settings: Settings, checks: list[str]
 ) -> list[Result]:
-    """Run checks, and go on after a failure. The report, the survey and the watch all do so."""
+    """Run checks, and go on after a failure. The report and the survey both do so."""
     __tracebackhide__ = True
     results: list[Result] = []
-    _run(request, settings, checks, gates, results.append, blames)
+    run_checks(request, settings, checks, gates, results.append, blames=True)
     return results
 
 
@@ -146,7 +148,7 @@ def _failures(
     return {each.check: each.error for each in results if each.error is not None}
 
 
-def _run(
+def run_checks(
     request: Request,
     settings: Settings,
     checks: list[str],

@@ -1,7 +1,7 @@
 """Finding what is to blame for a wrong gradient, and confirming it."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from contextlib import ExitStack
 from functools import partial
 from math import isfinite
@@ -45,20 +45,32 @@ def find_culprits(call: Call, error: CheckFailed, checks: Sequence[str]) -> list
         return _confirmed(witness, functions, checks)
     if witness is not None and (found := _confirmed(witness, Functions(), checks)):
         return found
-    with functions.on(call.binding):
+    is_entry = error.output_index is not None and call.request.reference is None
+    if is_entry and not isinstance(call.binding, GradientBinding):
+        # Without a share to show for it, a Function that fails alone may still be harmless here.
+        checks = [check for check in checks if check != "backward_ad"]
+    return _only_one_to_fail(call, checks) if checks else []
+
+
+def _only_one_to_fail(call: Call, checks: Sequence[str]) -> list[Culprit]:
+    with (functions := Functions()).on(call.binding):
         results = call.subject.run(call.binding.tensors)
     call.subject.gradient_at(call.binding.tensors, results, call.cotangents())
-    reached = [each for each in functions.calls.values() if each.given]
-    return _first_to_fail(call, _in_turns(reached), checks)
+    failing: dict[Identity, Culprit] = {}
+    for each in _in_turns([each for each in functions.calls.values() if each.given]):
+        if each.identity not in failing and (found := _if_it_fails(call, each, checks)):
+            failing[each.identity] = found
+    return list(failing.values()) if len(failing) == 1 else []
 
 
 def _confirmed(witness: Witness, functions: Functions, checks: Sequence[str]) -> list[Culprit]:
     calls = sorted(functions.calls.values(), key=lambda each: -abs(each.share(witness.step)))
-    replays, found = Replays(witness, functions), []
+    replays = Replays(witness, functions)
+    found: list[Culprit] = []
     for suspect in replays.guilty()[:MOST_NAMED]:
         if isinstance(suspect, Identity):
-            own = [each for each in calls if each.identity == suspect]
-            found += _first_to_fail(witness.call, own[:1], checks)
+            worst = next(each for each in calls if each.identity == suspect)
+            found += filter(None, [_if_it_fails(witness.call, worst, checks)])
         elif isinstance(suspect, str):
             found.append(Culprit(suspect, "The mismatch goes without that hook."))
         else:
@@ -76,17 +88,14 @@ def _in_turns(calls: list[Applied]) -> list[Applied]:
     return [each for _, each in sorted(numbered, key=lambda pair: pair[0])][:_MOST_CHECKED]
 
 
-def _first_to_fail(call: Call, calls: Iterable[Applied], checks: Sequence[str]) -> list[Culprit]:
-    for each in calls:
-        cause = _cause_alone(call, each.recorded, checks)
-        if cause in ("precision", "too_large") and (wide := each.recorded.widened()):
-            cause = _cause_alone(call, wide, checks)
-        if cause in ("wrong_gradient", "wrong_output"):
-            label = each.identity.label
-            if checks == ["forward_ad"]:
-                label = f"the jvp beside {label}"
-            return [Culprit(label, "It also fails alone, on the tensors that it got.")]
-    return []
+def _if_it_fails(call: Call, applied: Applied, checks: Sequence[str]) -> Culprit | None:
+    cause = _cause_alone(call, applied.recorded, checks)
+    if cause in ("precision", "too_large") and (wide := applied.recorded.widened()):
+        cause = _cause_alone(call, wide, checks)
+    if cause not in ("wrong_gradient", "wrong_output"):
+        return None
+    label = "the jvp beside " * (checks == ["forward_ad"]) + applied.identity.label
+    return Culprit(label, "It also fails alone, on the tensors that it got.")
 
 
 def _cause_alone(call: Call, recorded: Recorded, checks: Sequence[str]) -> str | None:

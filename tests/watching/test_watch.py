@@ -1,4 +1,5 @@
 import gc
+import itertools
 import random
 import threading
 import weakref
@@ -10,7 +11,7 @@ from torch.autograd import Function
 from torch.utils.checkpoint import checkpoint
 
 import gradconf
-from gradconf.watching import recorder
+from gradconf.watching import recorder, trials
 from tests.culprit import models
 from tests.culprit.test_search import product, triple
 from tests.functions import custom, leaf, sine, sine_without_jvp, wrong_sine
@@ -105,6 +106,15 @@ def test_one_call_without_a_gradient_is_no_finding_beside_others():
         ramp(-leaf(2).abs() - 1)
         ramp(leaf(3).abs() + 1)
     assert worst(found) == [("Custom", None, None)]
+
+
+def test_a_slow_function_keeps_what_was_found_in_its_time(monkeypatch):
+    clock = itertools.count()
+    monkeypatch.setattr(trials, "monotonic", lambda: next(clock) / 2)
+    with gradconf.watch() as found:
+        wrong_sine(leaf(1))
+    assert found.bugs and "too_large" in {each.cause for each in found[0].findings}
+    assert next(clock) < 2 * trials.SECONDS + 5
 
 
 def test_memory_is_bounded_and_smaller_calls_win(monkeypatch):
