@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import ExitStack
+from copy import copy
 from functools import partial
 from math import isfinite
 from typing import NamedTuple
@@ -33,23 +34,48 @@ class Culprit(NamedTuple):
 
 def find_culprits(call: Call, error: CheckFailed, checks: Sequence[str]) -> list[Culprit]:
     """`checks` are those under which a faulty Function would fail alone."""
-    witness = witness_of(call, error) if "backward_ad" in checks else None
-    if witness is not None and not isfinite(witness.analytical):
+    is_first_order = not isinstance(call.binding, GradientBinding)
+    # Reverse mode can stand for forward mode only if it is seen to give the same wrong number.
+    is_reverse = "backward_ad" in checks
+    if is_reverse or (checks == ["forward_ad"] and isinstance(error.analytical, float)):
+        witness = witness_of(call, error)
+        found = _by_witness(witness, checks) if witness else []
+        if not found and is_reverse and is_first_order:
+            found = _in_double(call, error, checks)
+        if found or (witness and is_first_order):
+            return found
+    if is_first_order and error.output_index is not None and call.request.reference is None:
+        # Without a share to show for it, a Function that fails alone may still be harmless here.
+        checks = [check for check in checks if check != "backward_ad"]
+    return _only_one_to_fail(call, checks) if checks else []
+
+
+def _by_witness(witness: Witness, checks: Sequence[str]) -> list[Culprit]:
+    if not isfinite(witness.analytical):
         origin = origin_of_nan(witness)
         return [Culprit(origin, "The gradient is finite until it gets there.")] if origin else []
     functions = Functions()
     # At second order, the gradients that a call passes on are not those of the witness.
-    if witness is not None and not isinstance(call.binding, GradientBinding):
+    if not isinstance(witness.call.binding, GradientBinding):
         witness.by_autograd(functions)
         witness.by_differences(functions)
-        return _confirmed(witness, functions, checks)
-    if witness is not None and (found := _confirmed(witness, Functions(), checks)):
-        return found
-    is_entry = error.output_index is not None and call.request.reference is None
-    if is_entry and not isinstance(call.binding, GradientBinding):
-        # Without a share to show for it, a Function that fails alone may still be harmless here.
-        checks = [check for check in checks if check != "backward_ad"]
-    return _only_one_to_fail(call, checks) if checks else []
+    return _confirmed(witness, functions, checks)
+
+
+def _in_double(call: Call, error: CheckFailed, checks: Sequence[str]) -> list[Culprit]:
+    """Where the function's own dtype is too coarse for a witness, and it accepts another."""
+    if (wide := Recorded(call.request._replace(reference=None), {}).widened()) is None:
+        return []
+    place = copy(error)
+    place.analytical = place.numerical = None
+    try:
+        with Call.derived(call, wide.request) as other:
+            witness = witness_of(other, place)
+            return _by_witness(witness, checks) if witness else []
+    except Exception as refusal:
+        if is_interruption(refusal):
+            raise
+        return []
 
 
 def _only_one_to_fail(call: Call, checks: Sequence[str]) -> list[Culprit]:

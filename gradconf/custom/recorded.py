@@ -12,6 +12,7 @@ from torch.utils._pytree import tree_leaves, tree_unflatten
 from gradconf.call import Request
 from gradconf.custom.identity import Identity
 from gradconf.function import tree
+from gradconf.function.arithmetic import widened
 from gradconf.function.layouts import copy_with_strides
 from gradconf.function.stand_ins import with_attributes
 
@@ -31,18 +32,17 @@ class Recorded(NamedTuple):
         """The same call in double precision, unless it is in that already."""
         given = (self.request.inputs, self.request.kwargs)
         tensors = list(tree.tensors_in(given, "").values())
-        if not any(each.dtype in _WIDER for each in tensors):
+        if all(each.dtype == _wide(each) for each in tensors):
             return None
         wide = (
-            each.detach().to(_WIDER.get(each.dtype, each.dtype)).requires_grad_(each.requires_grad)
-            for each in tensors
+            each.detach().to(_wide(each)).requires_grad_(each.requires_grad) for each in tensors
         )
         inputs, kwargs = tree.replace(given, wide)
         return Recorded(self.request._replace(inputs=inputs, kwargs=kwargs), {})
 
 
-_WIDER = dict.fromkeys((torch.float16, torch.bfloat16, torch.float32), torch.float64)
-_WIDER[torch.complex64] = torch.complex128
+def _wide(tensor: Tensor) -> torch.dtype:
+    return widened(tensor.dtype, torch.float64)
 
 
 def record(cls: Any, identity: Identity, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Recorded:

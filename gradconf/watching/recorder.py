@@ -82,6 +82,9 @@ class Recorder:
         return go_on(cls, args, kwargs)
 
     def _offer(self, seen: Seen, cls: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        if torch._C._len_torch_dispatch_stack() or torch._C._is_tracing():
+            seen.refusal = "it ran only while torch traced it"  # and would trace our look too
+            return
         try:
             with torch._C.DisableTorchFunction():
                 form = tuple(map(_form_of, args))
@@ -132,8 +135,6 @@ def _form_of(argument: object) -> object:
 def _refusal(tensors: list[Tensor]) -> str:
     if torch._C._are_functorch_transforms_active():
         return "it ran only under torch.func"
-    if torch._C._len_torch_dispatch_stack() or torch._C._is_tracing():
-        return "it ran only while torch traced it"  # where a copy would be traced too
     if any(type(each) not in (Tensor, nn.Parameter) or each.is_meta for each in tensors):
         return "it got a tensor subclass, or tensors without data"
     if not any(each.requires_grad and each.numel() for each in tensors):

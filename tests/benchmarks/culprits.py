@@ -11,10 +11,10 @@ import gradconf
 from tests.culprit import models
 
 
-def culprit_accuracy(count=100):
+def culprit_accuracy(seeds=range(100)):
     """Faults at random places in a transformer block, a ResNet block and an LSTM."""
     outcomes = Counter()
-    for seed in range(count):
+    for seed in seeds:
         rng = random.Random(seed)
         build, dtype = models.MODELS[seed % 3], rng.choice([torch.float64, torch.float32])
         outcome, planted = models.trial(build, rng, dtype)
@@ -27,8 +27,11 @@ def culprit_accuracy(count=100):
 def culprit_time():
     """A failure at a million parameters, with and without its culprit, in CPU seconds."""
     for build, width in zip(models.MODELS, (288, 236, 354), strict=True):
-        for kind in ("function", "detach", "hook"):
-            model, x = models.planted(build, models.Fault(kind, 1), width=width)
+        for kind in ("function", "detach", "weight"):
+            fault = None if kind == "weight" else models.Fault(kind, 1)
+            model, x = models.planted(build, fault, width=width)
+            if fault is None:  # only a parameter's gradient is wrong
+                next(model.parameters()).register_hook(lambda g: None if g is None else 2 * g)
             times = []
             for raises in (False, True, False, True):  # the first two warm up
                 started = time.process_time()

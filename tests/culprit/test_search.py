@@ -248,6 +248,17 @@ def test_hooks_from_before_the_call_are_named_and_stay():
     assert not gradcheck(layer, x, raise_exception=False)
 
 
+@pytest.mark.parametrize("options", [{}, {"reference": lambda x: x**3 + x * x}])
+def test_half_precision(options):
+    x = leaf(30, dtype=torch.bfloat16)
+    assert "Cube" in culprit_of(lambda x: Cube.apply(x) + x * x, x, **options)[0]
+    assert ".data" in culprit_of(lambda x: x**3 + data(x), x, **options)[0]
+
+
+def test_a_cut_in_forward_mode():
+    assert "# guilty" in culprit_of(detached, leaf(3), check_backward_ad=False)[1]
+
+
 def test_complex_functions():
     assert "Cube" in culprit_of(lambda x: sine(Cube.apply(x)), leaf(3, dtype=torch.complex128))[0]
     assert "# guilty" in culprit_of(detached, leaf(3, dtype=torch.complex128))[1]

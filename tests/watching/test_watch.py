@@ -1,5 +1,4 @@
 import gc
-import itertools
 import random
 import threading
 import weakref
@@ -109,12 +108,20 @@ def test_one_call_without_a_gradient_is_no_finding_beside_others():
 
 
 def test_a_slow_function_keeps_what_was_found_in_its_time(monkeypatch):
-    clock = itertools.count()
-    monkeypatch.setattr(trials, "monotonic", lambda: next(clock) / 2)
+    spent = []  # each jvp takes a minute
+    slow = custom(torch.clone, lambda x, g: 2 * g, lambda x, t: spent.append(60) or t.clone())
+    monkeypatch.setattr(trials, "monotonic", lambda: sum(spent))
     with gradconf.watch() as found:
-        wrong_sine(leaf(1))
+        slow(leaf(9))
     assert found.bugs and "too_large" in {each.cause for each in found[0].findings}
-    assert next(clock) < 2 * trials.SECONDS + 5
+    assert len(spent) == 1
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_trace_is_the_same_when_watched():
+    with gradconf.watch() as found:
+        traced = torch.jit.trace(sine, leaf(3))
+    assert len(list(traced.graph.nodes())) == 1 and found[0].calls
 
 
 def test_memory_is_bounded_and_smaller_calls_win(monkeypatch):
