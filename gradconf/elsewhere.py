@@ -24,10 +24,16 @@ def movable_slots(call: Call) -> list[int]:
 @contextmanager
 def called(call: Call, request: Request) -> Iterator[Call | None]:
     """Another call, or `None` if forward refuses it or gives a value that is not finite."""
-    with ExitStack() as cleanup:
-        other = attempt(cleanup.enter_context, call.derived(request))
-        is_defined = not isinstance(other, Exception) and other.subject.value.isfinite().all()
-        yield other if is_defined and isinstance(other, Call) else None
+    __tracebackhide__ = True
+    try:
+        with ExitStack() as cleanup:
+            other = attempt(cleanup.enter_context, call.derived(request))
+            is_defined = isinstance(other, Call) and other.subject.value.isfinite().all()
+            yield other if is_defined and isinstance(other, Call) else None
+    except CheckFailed as error:
+        # As that call ends, the search for a culprit may find that a convention explains it all.
+        if error.cause not in ("by_design", "kink", "precision"):
+            raise
 
 
 @contextmanager

@@ -5,6 +5,12 @@ from gradconf.elsewhere import compare, is_bug, movable_slots, moved
 from gradconf.failure import failure
 from gradconf.function.attempts import attempt
 from gradconf.function.redraws import redraws
+from gradconf.trials import advising
+
+_HIDDEN = (
+    "Every derivative is zero at the given inputs, which hides this.",
+    "It shows at other values within their range.",
+)
 
 
 def run(call: Call) -> None:
@@ -33,14 +39,10 @@ def _passes_on_a_redraw(call: Call) -> bool:
     __tracebackhide__ = True
     given = {slot: call.binding.values(slot) for slot in movable_slots(call)}
     for values in redraws(given) if given else ():
-        with moved(call, values) as other:
+        with advising(*_HIDDEN), moved(call, values) as other:
             outcome = attempt(_is_tested, other) if other else False
-        if is_bug(outcome):
-            outcome.text += (
-                "\n  Every derivative is zero at the given inputs, which hides this."
-                "\n  It shows at other values within their range."
-            )
-            raise outcome
+            if is_bug(outcome):
+                raise outcome
         if outcome is True:
             return True
     return False

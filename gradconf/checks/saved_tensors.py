@@ -1,7 +1,8 @@
 """What backward needs is saved so that checkpointing, freeing and the version check work."""
 
-from collections.abc import Iterable, Mapping
-from contextlib import ExitStack
+import operator
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import ExitStack, nullcontext
 from functools import partial
 
 import torch
@@ -15,10 +16,12 @@ from gradconf.function.cycles import held_outputs, leak
 from gradconf.function.layouts import copy_with_strides, overlaps_itself
 from gradconf.function.space import is_float, is_strided
 from gradconf.function.state import same_values
+from gradconf.function.unwritten import filling
 from gradconf.groups import groups, listed, narrowing
 from gradconf.trials import advising, raising
 
 _NO_HOOKS = "saved tensor hooks"  # in torch.func's refusal, which is no fault of the function
+_LAST = 2  # rrelu saves its noise and then its input, both before it runs
 
 
 def run(call: Call) -> None:
@@ -63,13 +66,12 @@ def _seems_sound(call: Call) -> bool:
         return saved[-1]
 
     tensors = _with_copies(call, slots)
-    with torch.autograd.graph.saved_tensors_hooks(pack, _Saved.read):
+    with filling(), torch.autograd.graph.saved_tensors_hooks(pack, _Saved.read):
         results = subject.run(tensors)
     if call.binding.functions and any(held_outputs(results)):
         return False
     # What is filled in only after it was saved is missed by a recomputation that stops there.
-    last = saved[-1] if saved else None
-    if last and is_strided(last.tensor) and not same_values(last.tensor, last.copy):
+    if any(is_strided(e.copy) and not same_values(e.tensor, e.copy) for e in saved[-_LAST:]):
         return False
     gradient = _gradient_after_edits(call, tensors, results, slots, range(len(results)))
     plain = call.plain.gradient
@@ -97,12 +99,17 @@ def _under_a_checkpoint(call: Call) -> None:
         "ctx.saved_tensors once, and save only tensors that are complete.",
     )
 
-    def checkpointed() -> Run:
-        results = checkpoint(lambda *_: subject.run(tensors), *tensors, use_reentrant=False)
+    def run_by(caller: Callable[..., list[Tensor]]) -> Run:
+        results = caller(lambda *_: subject.run(tensors), *tensors)
         value = subject.outputs.flatten(results)
         return Run(value, subject.gradient_at(tensors, results, call.cotangents()))
 
-    outcome = attempt(checkpointed)
+    # Unfilled, the memory of an incomplete tensor may well hold an earlier run's right values.
+    with filling():
+        usual = attempt(run_by, operator.call)
+    is_unmoved = isinstance(usual, Run) and same_values(usual.gradient, call.plain.gradient)
+    with filling() if is_unmoved else nullcontext():
+        outcome = attempt(run_by, partial(checkpoint, use_reentrant=False))
     if not isinstance(outcome, Exception):
         with advising(*advice):
             call.require_same_run(outcome, when)

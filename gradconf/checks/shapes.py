@@ -14,7 +14,7 @@ from gradconf.function.reach import held_by
 from gradconf.function.references import tensors_behind
 from gradconf.function.shrinking import Cut, cuts, shrunk, with_lengths
 from gradconf.function.stand_ins import dressed_as
-from gradconf.trials import raising
+from gradconf.trials import advising, raising
 
 _ADVICE = (
     "The last batch of an epoch, or another model, brings such sizes. Add this one to the test."
@@ -29,28 +29,27 @@ def run(call: Call) -> None:
     held = _held_tensors(call)
     for cut in cuts(call.binding.tensors[: call.binding.argument_count]):
         if request := _smaller(call, cut, held):
-            with called(call, request) as other:
+            when = _when(call, cut)
+            with advising(f"This shows {when}.", _ADVICE), called(call, request) as other:
                 if other:
-                    _compare(call, other)
+                    _compare(call, other, when)
 
 
-def _compare(call: Call, other: Call) -> None:
+def _compare(call: Call, other: Call, when: str) -> None:
     __tracebackhide__ = True
     error = attempt(_backward, other) or attempt(compare, other)
     if is_bug(error) and is_clear(error, call, other):
-        error.text += f"\n  This shows {_when(call, other)}.\n  {_ADVICE}"
         raise error
     if error and not isinstance(error, CheckFailed):
-        headline = f"forward works, but its derivative raises {_when(call, other)}"
-        raise raising(headline, error, _ADVICE)
+        raise raising(f"forward works, but its derivative raises {when}", error, _ADVICE)
 
 
-def _when(call: Call, other: Call) -> str:
-    binding = other.binding
+def _when(call: Call, cut: Cut) -> str:
+    binding = call.binding
     shapes = [
-        f"{binding.paths[slot]} has the shape {[*each.values.shape]}"
+        f"{binding.paths[slot]} has the shape {cut.shape(each.values)}"
         for slot, each in binding.kept.items()
-        if slot < binding.argument_count and each.values.shape != call.binding.tensors[slot].shape
+        if slot < binding.argument_count and cut.shape(each.values) != [*each.values.shape]
     ]
     return f"when {', '.join(shapes[:_NAMED])}{', ...' * (len(shapes) > _NAMED)}"
 

@@ -11,11 +11,16 @@ from gradconf.elsewhere import compare, is_bug, is_clear, movable_slots, moved
 from gradconf.function.attempts import attempt
 from gradconf.function.repeats import finite_size
 from gradconf.groups import groups, is_few, listed
+from gradconf.trials import advising
 
 # Beyond the logarithm of the largest number, so that `exp` overflows: 710 in float64, 89 in float32
 # and bfloat16, and 11 in float16.
 _LARGE = {torch.float64: 1000, torch.float16: 20}
 _USUALLY_LARGE = 100
+_ADVICE = (
+    "Padding, dead units and growing logits bring such values. If a branch of torch.where is not",
+    "finite there, give that branch a harmless input too.",
+)
 
 
 def run(call: Call) -> None:
@@ -28,13 +33,9 @@ def run(call: Call) -> None:
         if not changed or any(_are_same(changed, each) for each in tried):
             continue
         tried = [*tried[-1:], changed]
-        with moved(call, changed) as other:
+        shows = f"This shows when {when}, where the function is finite and smooth."
+        with advising(shows, *_ADVICE), moved(call, changed) as other:
             if other and is_bug(error := attempt(compare, other)) and is_clear(error, call, other):
-                error.text += (
-                    f"\n  This shows when {when}, where the function is finite and smooth."
-                    "\n  Padding, dead units and growing logits bring such values. If a branch of"
-                    "\n  torch.where is not finite there, give that branch a harmless input too."
-                )
                 raise error
 
 

@@ -86,12 +86,12 @@ def _repeats(subject: Subject, run: Callable[[], Vectors], first: Vectors) -> bo
 
 def _poisoned(subject: Subject, weights: Tensor | None) -> Vectors:
     __tracebackhide__ = True
-    with _deterministic(fill=True):
+    with filling():
         return _run(subject, weights)
 
 
 def _zeroed(subject: Subject, weights: Tensor | None) -> Vectors:
-    with _deterministic(fill=False), _Zeroing():  # type: ignore[no-untyped-call]
+    with filling(fill=False), _Zeroing():  # type: ignore[no-untyped-call]
         return _run(subject, weights)
 
 
@@ -108,8 +108,8 @@ def _run(subject: Subject, weights: Tensor | None) -> Vectors:
 
 
 @contextmanager
-def _deterministic(*, fill: bool) -> Iterator[None]:
-    """In this mode torch can fill all new memory, in C++ too, with NaN or the largest integer."""
+def filling(*, fill: bool = True) -> Iterator[None]:
+    """In its deterministic mode torch can fill all new memory, in C++ too, with NaN."""
     # `torch.use_deterministic_algorithms` would import the compiler, which takes seconds.
     set_mode = torch._C._set_deterministic_algorithms
     set_fill = torch._C._set_deterministic_fill_uninitialized_memory

@@ -22,7 +22,9 @@ OTHERS = ("shapes", "special_values", "autocast")
 CHOSEN = os.environ.get("CHECKS", ",".join(STRICT + OTHERS)).split(",")
 LIMIT = int(os.environ.get("SAMPLES", 2))
 DTYPE = getattr(torch, os.environ.get("DTYPE", "float64"))
-CRASH_WHEN_EMPTY = ()  # in torch 2.13, their backward ends the process
+# In torch 2.13 their backward ends the process when the batch is empty.
+CRASH_WHEN_EMPTY = ("native_batch_norm", "nn.functional.pdist")
+LARGEST = 10**6  # elements of a sample's inputs; it leaves out one of grid_sampler_3d
 
 
 def training_operators():
@@ -85,6 +87,8 @@ def _alarms(operators, **options):
         has_passed = False
         for each in samples:
             sample, own = (each, {}) if isinstance(each, Sample) else each
+            if sum(t.numel() for t in tensors_in(sample.inputs, "").values()) > LARGEST:
+                continue
             if outcome(gradconf.gradcheck, sample, **options, **own) == "pass":
                 has_passed = True
                 for check in CHOSEN:

@@ -8,6 +8,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from gradconf import gradcheck, gradgradcheck
+from gradconf.function.unwritten import filling
 from tests.checks.helpers import alone, function, in_each_dtype, rejected
 from tests.functions import failure_of, leaf, sine
 
@@ -28,6 +29,16 @@ def test_saved_tensors_are_read_once():
     assert failure_of(twice, inputs, gradgradcheck, check_saved_tensors=True)
     assert gradcheck(once, inputs, check_saved_tensors=True)
     assert gradgradcheck(once, inputs, check_saved_tensors=True)
+
+
+def test_a_tensor_that_is_filled_in_after_it_was_saved():
+    noisy = partial(nn.functional.rrelu, training=True)
+    with filling():
+        x = -torch.ones(3, requires_grad=True)
+        gradient = torch.autograd.grad(checkpoint(noisy, x, use_reentrant=False).sum(), x)[0]
+    if not gradient.isnan().any():
+        pytest.skip("this torch's rrelu works inside a checkpoint")
+    assert "inside a checkpoint" in str(rejected("saved_tensors", noisy, leaf(9)))
 
 
 def exp(wrap, unwrap):
