@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from contextlib import nullcontext
 from math import inf, sqrt
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -11,6 +11,7 @@ from torch import Tensor
 from gradconf.call import Call, Run
 from gradconf.failure import CheckFailed, failure
 from gradconf.function.attempts import attempt
+from gradconf.function.binding import Binding
 from gradconf.function.narrowed import Narrowing, narrowed
 from gradconf.function.repeats import distances
 from gradconf.function.space import Part
@@ -57,6 +58,17 @@ class _Trial(NamedTuple):
 def run(call: Call) -> None:
     __tracebackhide__ = True
     _ = call.plain
+
+    def bind(*arguments: Any, **options: Any) -> Binding:
+        """Parameters are narrowed like arguments, before a custom Function can save them."""
+        return call.request.bind(*arguments, **options | {"parameters": True})
+
+    with call.derived(call.request._replace(bind=bind)) as with_parameters:
+        _run(with_parameters)
+
+
+def _run(call: Call) -> None:
+    __tracebackhide__ = True
     trial = _Trial(call, narrows_all=False)
     if isinstance(single := attempt(trial.run, {}), Exception):
         error, trial = single, _Trial(call, narrows_all=True)

@@ -29,6 +29,20 @@ def test_a_backward_that_mixes_dtypes_and_its_repairs(dtype):
         assert gradcheck(repaired, inputs, check_autocast=True)
 
 
+def test_a_float64_module_hands_its_weight_to_a_function():
+    class Layer(nn.Module):
+        def __init__(self, product):
+            super().__init__()
+            self.product, self.weight = product, nn.Parameter(leaf(4, 3, seed=1))
+
+        def forward(self, x):
+            return self.product(x, self.weight)
+
+    decorators = torch.amp.custom_fwd(device_type="cpu"), torch.amp.custom_bwd(device_type="cpu")
+    assert gradcheck(Layer(matmul(*decorators)), leaf(2, 4), check_autocast=True)
+    assert "raises under autocast" in str(rejected("autocast", Layer(matmul()), leaf(2, 4)))
+
+
 def test_silent_changes():
     def backward(x, g):  # with a path of its own for half precision
         return (g if g.dtype == x.dtype else 1.5 * g.float()) @ w.T * x.cos()
