@@ -183,4 +183,4 @@ def _edit(tensor: Tensor) -> None:
     if is_float(tensor) or tensor.dtype is torch.bool:
         tensor.detach().zero_()
     else:
-        tensor.fill_(tensor.min())
+        tensor.fill_(int(tensor.long().min()))  # wide unsigned types have no `min`

@@ -45,8 +45,11 @@ def shrunk(tensors: Sequence[Tensor], cut: Cut, held: Sequence[Tensor] = ()) -> 
     def fitted(values: Tensor, whole: Tensor) -> Tensor | None:
         if not _may_index(whole):
             return values
-        in_range = _in_range(values, whole, spans) if values.numel() else values
-        return None if in_range is None else _still_covering(in_range, whole, lengths)
+        found: Tensor | None = values.long()  # the wide unsigned types lack most operators
+        if values.numel():
+            found = _in_range(values.long(), whole.long(), spans)
+        found = None if found is None else _still_covering(found, whole.long(), lengths)
+        return None if found is None else found.to(whole.dtype)
 
     for each in filter(_may_index, held):
         if (needed := fitted(each, each)) is None or not torch.equal(needed, each):
@@ -108,7 +111,7 @@ def _in_range(values: Tensor, whole: Tensor, spans: list[Cut]) -> Tensor | None:
     fitted = values.clamp(least, most)
     for dimension in range(values.dim()):  # a scatter or a permutation needs distinct indices
         if _are_distinct(values, dimension) and not _are_distinct(fitted, dimension):
-            ranks = values.argsort(dimension).argsort(dimension).to(values.dtype)
+            ranks = values.argsort(dimension).argsort(dimension)
             return ranks if low == 0 and values.shape[dimension] - 1 <= most else None
     return fitted
 
@@ -123,7 +126,7 @@ def _still_covering(values: Tensor, whole: Tensor, lengths: set[Cut]) -> Tensor 
                 return None
         elif are_sizes and (whole.sum(-1) == old).all():
             ends = values.cumsum(-1).clamp(max=new)
-            values = ends.diff(prepend=torch.zeros_like(ends[..., :1])).to(values.dtype)
+            values = ends.diff(prepend=torch.zeros_like(ends[..., :1]))
             if not (values.sum(-1) == new).all():
                 return None
     return values

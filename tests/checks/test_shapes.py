@@ -21,6 +21,13 @@ def test_a_ragged_block_is_reported_at_the_smallest_size(dtype):
     assert gradcheck(sine, leaf(3, 16, dtype=dtype), check_shapes=True)
 
 
+@pytest.mark.parametrize("reference", [None, torch.sin])
+def test_half_precision(reference):
+    x = leaf(3, 16, dtype=torch.bfloat16)
+    rejected("shapes", custom(torch.sin, in_whole_blocks), x, reference=reference)
+    assert gradcheck(sine, x, reference=reference, check_shapes=True)
+
+
 def test_sizes_that_forward_refuses_are_passed_over():
     def forward(x):
         assert x.shape[-1] > 1

@@ -33,7 +33,7 @@ FAULTS = {
 }
 
 
-@pytest.mark.parametrize("dtype", [torch.float64, torch.float32])
+@pytest.mark.parametrize("dtype", [torch.float64, torch.float32, torch.bfloat16])
 @pytest.mark.parametrize("words", FAULTS)
 def test_a_nan_where_the_function_is_smooth(words, dtype):
     x = positive(2, 3, dtype=dtype)
@@ -51,6 +51,20 @@ def test_equal_arguments():
     inputs = leaf(3), leaf(3, seed=1)
     error = rejected("special_values", lambda a, b: (a - b).square().sum().sqrt().cos(), inputs)
     assert "inputs[1] equals inputs[0]" in str(error)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_norm_layer_may_lose_digits_at_a_constant_row(seed):
+    inputs = leaf(4, 16, seed=seed, dtype=torch.float32), leaf(16, seed=9, dtype=torch.float32)
+    layer = lambda x, weight: functional.layer_norm(x, (16,), weight)  # noqa: E731
+    assert gradcheck(layer, inputs, check_special_values=True)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_with_a_reference(dtype):
+    masked, x = custom(torch.sin, lambda x, g: g * x.cos() * (x != 0)), leaf(4, 8, dtype=dtype)
+    rejected("special_values", masked, x, reference=torch.sin)
+    assert gradcheck(torch.sin, x, reference=torch.sin, check_special_values=True)
 
 
 def test_second_order():
