@@ -4,7 +4,6 @@ from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from typing import TypeGuard
 
-import torch
 from torch import Tensor
 
 from gradconf.call import Call, Request
@@ -13,10 +12,6 @@ from gradconf.function.attempts import attempt
 from gradconf.function.repeats import finite_size, rounding_share
 from gradconf.function.smoothness import is_smooth
 from gradconf.trials import WRONG
-
-# Degenerate points are badly conditioned: a norm layer divides a constant row by its epsilon, which
-# is 1e-5 by default. So an entry may lose that many roundings, but not more than a tenth of itself.
-_CONDITION, _MOST_LOST = 1e5, 0.1
 
 
 def movable_slots(call: Call) -> list[int]:
@@ -74,8 +69,6 @@ def is_clear(error: CheckFailed, call: Call, other: Call) -> bool:
     """
     if error.analytical is not None and error.numerical is not None:
         size = max(finite_size(each.plain.gradient) for each in (call, other))
-        dtype = other.subject.dtype
-        lost = min(_CONDITION * torch.finfo(dtype).eps, _MOST_LOST) * abs(error.numerical)
-        if abs(error.analytical - error.numerical) <= lost + rounding_share(dtype) * size:
+        if abs(error.analytical - error.numerical) <= rounding_share(other.subject.dtype) * size:
             return False
     return is_smooth(other.subject)

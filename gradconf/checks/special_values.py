@@ -7,8 +7,9 @@ import torch
 from torch import Tensor
 
 from gradconf.call import Call
+from gradconf.config.fields import Layer, resolve
 from gradconf.elsewhere import compare, is_bug, is_clear, movable_slots, moved
-from gradconf.function.attempts import attempt
+from gradconf.function.attempts import attempt, overriding
 from gradconf.function.repeats import finite_size
 from gradconf.groups import groups, is_few, listed
 from gradconf.trials import advising
@@ -17,6 +18,9 @@ from gradconf.trials import advising
 # and bfloat16, and 11 in float16.
 _LARGE = {torch.float64: 1000, torch.float16: 20}
 _USUALLY_LARGE = 100
+# These points are badly conditioned: at a constant row, torch's float32 layer_norm was measured at
+# eight times the error that is allowed beside its float64 version.
+_CONDITION = 16
 _ADVICE = (
     "Padding, dead units and growing logits bring such values. If a branch of torch.where is not",
     "finite there, give that branch a harmless input too.",
@@ -27,6 +31,8 @@ def run(call: Call) -> None:
     __tracebackhide__ = True
     if "backward_ad" not in call.usable:
         return
+    looser = {"reference_factor": _CONDITION * call.settings.reference_factor}
+    lenient = resolve((*call.settings.layers, Layer(looser, "special_values")))
     tried: list[dict[int, Tensor]] = []
     for when, values in _points(call):
         changed = {s: t for s, t in values.items() if not torch.equal(t, call.binding.values(s))}
@@ -34,7 +40,11 @@ def run(call: Call) -> None:
             continue
         tried = [*tried[-1:], changed]
         shows = f"This shows when {when}, where the function is finite and smooth."
-        with advising(shows, *_ADVICE), moved(call, changed) as other:
+        with (
+            advising(shows, *_ADVICE),
+            overriding(call, "settings", lenient),
+            moved(call, changed) as other,
+        ):
             if other and is_bug(error := attempt(compare, other)) and is_clear(error, call, other):
                 raise error
 
