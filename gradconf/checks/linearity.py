@@ -10,9 +10,9 @@ from gradconf.trials import advising
 # Powers of two change no digit of a linear backward, so a right one repeats itself exactly.
 _LOSS_SCALES = (2.0**16, 2.0**12, 2.0**8, 2.0**4)  # from GradScaler's first, backing off as it does
 _AVERAGED = 2.0**-14  # a mean over 16,384 tokens, and the least normal number of float16
-# A backward may use float16 inside, where so small a gradient is rounded to steps of 2**-24. This
-# allows for 16 such steps, which are 1.6% of the `grad_output`.
-_UNDERFLOW = 16 * 2.0**-24 / _AVERAGED
+# A backward may use float16 inside, where a small gradient is rounded to steps of 2**-24. This
+# allows for 16 such steps, which are 1.6% of an averaged `grad_output`.
+_UNDERFLOW = 16 * 2.0**-24
 
 
 def run(call: Call) -> None:
@@ -34,9 +34,10 @@ def _compare(call: Call, actual: Tensor, scale: float) -> None:
     plain = call.plain.gradient
     if torch.equal(actual, plain):
         return
-    if scale < 1:
-        underflow = _UNDERFLOW * max(1, finite_size(plain))
-        actual = torch.where((actual - plain).abs() <= underflow, plain, actual)
+    is_underflow = (actual - plain).abs() <= _UNDERFLOW / min(scale, 1) * max(1, finite_size(plain))
+    if scale > 1:  # it is the plain run that underflows, and rounding at most doubles a number
+        is_underflow &= 2 * actual.abs() >= plain.abs()
+    actual = torch.where(is_underflow, plain, actual)
     with advising(
         "Loss scaling, accumulation and the batch size all scale grad_output, and so would change",
         "what is learned. Keep clipping, thresholds and absolute tolerances out of backward:",
