@@ -36,11 +36,13 @@ class Replays:
             if self._explains([each]):
                 return [each]
         self._by_autograd(())
+        hooks: list[Suspect] = [*self._hooks.found]
+        if hooks and self._explains(hooks):  # before the cuts, whose replays cost more
+            return self._fewest(hooks)
         binding = self._witness.call.binding
         with self.cuts.on(binding):
             binding.call(binding.tensors)
         self._witness.by_differences(self.cuts)
-        hooks: list[Suspect] = [*self._hooks.found]
         cuts: list[Suspect] = [*self.cuts.moving]
         # A hook may put right what is wrong elsewhere, and then it must stay.
         for start in (cuts + functions, hooks + cuts + functions, *([each] for each in hooks)):

@@ -133,7 +133,7 @@ def _cause_alone(call: Call, recorded: Recorded, checks: Sequence[str]) -> str |
                 bind = partial(GradientBinding, grad_outputs=None, with_gaps=False)
                 request = request._replace(bind=bind)
             alone = Call(request, settings, call.usable | {"backward_ad"}, cleanup)
-            for check in checks:
+            for check in filter(recorded.allows, checks):
                 load(check)(alone)
     except Exception as error:
         if is_interruption(error):

@@ -16,10 +16,23 @@ from gradconf.function.arithmetic import widened
 from gradconf.function.layouts import copy_with_strides
 from gradconf.function.stand_ins import with_attributes
 
+_ON_THE_SAME_TENSORS = (
+    "backward_ad",
+    "retain_graph",
+    "undefined_grad",
+    "batched_grad",
+    "nonzero_grad",
+    "linearity",
+)
+
 
 class Recorded(NamedTuple):
     request: Request
     autocast: dict[str, torch.dtype]  # by the type of device
+    shares_leaves: bool = False  # with code among its arguments, so no other tensor may stand in
+
+    def allows(self, check: str) -> bool:
+        return not self.shares_leaves or check in _ON_THE_SAME_TENSORS
 
     @contextmanager
     def as_it_ran(self) -> Iterator[Request]:
@@ -29,10 +42,10 @@ class Recorded(NamedTuple):
             yield self.request
 
     def widened(self) -> "Recorded | None":
-        """The same call in double precision, unless it is in that already."""
+        """The same call in double precision, if that is another call and a faithful one."""
         given = (self.request.inputs, self.request.kwargs)
         tensors = list(tree.tensors_in(given, "").values())
-        if all(each.dtype == _wide(each) for each in tensors):
+        if self.shares_leaves or all(each.dtype == _wide(each) for each in tensors):
             return None
         wide = (
             each.detach().to(_wide(each)).requires_grad_(each.requires_grad) for each in tensors
@@ -56,11 +69,9 @@ def record(cls: Any, identity: Identity, args: tuple[Any, ...], kwargs: dict[str
         tensors = list(tree.tensors_in((args, kwargs), "").values())
         # Code that is passed in may hold a parameter that is also an argument, as an adjoint
         # solver's does. A copy would part the two.
-        keeps_leaves = any(map(callable, tree_leaves((args, kwargs))))
-        copies = (
-            each if keeps_leaves and each.is_leaf and each.requires_grad else _copy(each)
-            for each in tensors
-        )
+        has_code = any(map(callable, tree_leaves((args, kwargs))))
+        shared = {id(each) for each in tensors if has_code and each.is_leaf and each.requires_grad}
+        copies = (each if id(each) in shared else _copy(each) for each in tensors)
         args, kwargs = tree.replace((tuple(args), kwargs), copies)
         devices = {each.device.type for each in tensors}
     autocast = {
@@ -68,7 +79,7 @@ def record(cls: Any, identity: Identity, args: tuple[Any, ...], kwargs: dict[str
         for device in filter(torch.amp.is_autocast_available, devices)
         if torch.is_autocast_enabled(device)
     }
-    return Recorded(Request(func, args, kwargs), autocast)
+    return Recorded(Request(func, args, kwargs), autocast, bool(shared))
 
 
 def _apply(cls: Any, /, *args: Any, **kwargs: Any) -> Any:

@@ -72,7 +72,8 @@ class _Trial:
 
     def findings(self) -> list[Finding]:
         sample = self._sample
-        found = self._run(sample.recorded, [*filter(sample.gates.allows, self._settings.checks)])
+        checks = filter(sample.gates.allows, self._settings.checks)
+        found = self._run(sample.recorded, [*filter(sample.recorded.allows, checks)])
         undecided = [each.check for each in found if each.cause in ("precision", "too_large")]
         if not undecided or (wide := sample.recorded.widened()) is None:
             return found

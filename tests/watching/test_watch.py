@@ -160,17 +160,20 @@ def test_a_parameter_that_is_also_reached_through_code_is_no_false_alarm():
         @staticmethod
         def forward(ctx, layer, x, weight):
             ctx.save_for_backward(x, weight)
+            ctx.layer = layer
             return layer(x)
 
         @staticmethod
         def backward(ctx, g):
             x, weight = ctx.saved_tensors
-            return None, g @ weight, g.T @ x
+            with torch.enable_grad():
+                y = ctx.layer(x := x.detach().requires_grad_())
+            return None, *torch.autograd.grad(y, (x, weight), g, allow_unused=True)
 
     layer = nn.Linear(2, 2, bias=False).double()
     with gradconf.watch() as found:
         Adjoint.apply(layer, leaf(3, 2), layer.weight)
-    assert found[0].checked and not found.bugs
+    assert found[0].checked and not found[0].faults
 
 
 def test_it_says_which_functions_a_gradcheck_reaches():
