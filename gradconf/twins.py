@@ -19,6 +19,7 @@ from gradconf.function.twin import Refused, Twin, refusing, wider_dtypes
 from gradconf.jacobian.against import Against, Mismatch
 from gradconf.jacobian.tolerance import Tolerance
 from gradconf.jacobian.verdict import Route, Shown, Verdict
+from gradconf.oracles.hidden_casts import rounds_unseen
 from gradconf.oracles.reference import Reference, has_gradient
 
 UNDECIDED = ("precision", "too_large")
@@ -74,7 +75,8 @@ class Twins:
             except CheckFailed as error:
                 if error.cause not in UNDECIDED:
                     raise
-                undecided = undecided or error
+                # A version that ran says more than one that did not.
+                undecided = error if undecided is None or undecided.__cause__ else undecided
             else:
                 self._note("a wider dtype", before, None)
                 return None
@@ -93,6 +95,10 @@ class Twins:
         __tracebackhide__ = True
         name = f"its {mismatches.dtype_name(dtype)} version"
         twin = self._wider(dtype, undo)
+        # Only a custom Function can hold code that the widening does not reach.
+        is_opaque = dtype is torch.float64 and bool(twin.binding.functions)
+        if is_coarser := is_opaque and rounds_unseen(twin.subject):
+            raise Refused from ValueError("it takes float64, but computes with fewer digits")
         against = self._against(twin, None)
         if (found := against.outputs()) and found.why != "unresolved":
             self._require_repeatable()
@@ -106,6 +112,8 @@ class Twins:
             try:
                 self._require_right(twin, dtype, mode, columns, undo)
             except CheckFailed as error:
+                if is_coarser is None and error.cause == "wrong_gradient":
+                    raise Refused from ValueError("it may compute with fewer digits than float64")
                 if found and differs and error.cause == "wrong_gradient":
                     raise mismatches.another_function(found, name) from error
                 advice = " With reference=, none are needed." * (error.cause in UNDECIDED)

@@ -413,6 +413,23 @@ def test_a_branch_on_the_dtype_accuses_only_the_branch_that_was_asked_for():
         assert found.cause == "precision" and "reference=" in str(found)
 
 
+def test_compiled_code_that_takes_float64_and_computes_in_float32():
+    numpy = pytest.importorskip("numpy")
+
+    def unseen(x):
+        values = x.detach().to(torch.promote_types(x.dtype, torch.float32)).numpy()
+        powers = numpy.exp(values.astype("float32"))
+        return torch.from_numpy((powers / powers.sum(-1, keepdims=True)).astype(values.dtype))
+
+    def kernel(factor, shift=0):
+        softmax = kernels.fused(unseen, lambda g, y, x: (factor * y * (g - (g * y).sum(-1, True)),))
+        return lambda x: softmax(x) + shift
+
+    assert gradcheck(kernel(1), narrow(5, 37, dtype=torch.float16))
+    assert failure_of(kernel(1.1), narrow(5, 37, dtype=torch.float16)).cause == "wrong_gradient"
+    assert failure_of(kernel(1, 1e6), narrow(2, 5, dtype=torch.float32)).cause == "precision"
+
+
 def test_without_a_wider_version():
     found = failure_of(only_in(BF16, sine), narrow(9))
     assert found.cause == "precision" and "reference=" in str(found)

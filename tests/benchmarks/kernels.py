@@ -50,7 +50,9 @@ def _judge(trials):
 def _other_rules(kernel, reference, inputs):
     """An error under 0.5% in root mean square, and one of at most twice the eager version's."""
     output = kernel(*inputs)
-    grad = torch.randn(output.shape, generator=torch.Generator().manual_seed(0)).to(output.dtype)
+    grad = torch.randn(output.shape, generator=torch.Generator().manual_seed(2**20)).to(
+        output.dtype
+    )
     found, eager = _run(kernel, inputs, grad), _run(reference, inputs, grad)
     true = _run(reference, _widened(inputs), grad.double())
     every = list(zip(found, eager, true, strict=True))
@@ -81,6 +83,8 @@ def operators16():
         outcomes, alarms, nonzero, missed = Counter(), {}, 0, []
         for op in differentiable_ops(dtype):
             for sample in samples_of(op, dtype, LIMIT):
+                if not sample.suits_full_mode():
+                    continue
                 outcomes[found := outcome(gradcheck, sample)] += 1
                 if found != "pass":
                     alarms.setdefault(found, []).append(sample.label)

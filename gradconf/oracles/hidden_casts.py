@@ -1,0 +1,33 @@
+"""Compiled code may take float64 and yet compute in float32, where no cast can be seen."""
+
+import torch
+
+from gradconf.function.draws import Draws
+from gradconf.function.subject import Subject
+
+# Relative steps. A term in float32 stands still at the first and moves at the second, which is
+# still too short for curvature to matter, and crosses few kinks.
+_UNFELT, _FELT = 2**-34, 2**-17
+_APART = 0.01  # of a slope
+_ROUNDINGS = 64  # of a value, in each of its differences
+_MANY = 0.1  # of an output's moving elements: more than crossed kinks account for
+
+
+def rounds_unseen(subject: Subject) -> bool | None:
+    """Whether a float64 function has other slopes at steps that float32 cannot take.
+
+    `None` where the outputs are too large beside their slopes for that to show.
+    """
+    __tracebackhide__ = True
+    direction = Draws(subject.inputs.device).vector(subject.inputs.size) * subject.point
+    values = subject.around(direction.nan_to_num_(0, 0, 0), (_UNFELT, -_UNFELT, _FELT, -_FELT))
+    near, far = (values[0] - values[1]) / (2 * _UNFELT), (values[2] - values[3]) / (2 * _FELT)
+    noise = subject.value.abs() * (_ROUNDINGS * torch.finfo(torch.float64).eps / _UNFELT)
+    moves, differs = far.abs() > noise, (near - far).abs() > _APART * far.abs() + noise
+    outputs, changes = subject.outputs, far.abs() > 0
+    counts = [
+        [int(outputs.of(p, e).sum()) for e in (differs, moves, changes)] for p in outputs.parts
+    ]
+    if any(differing > _MANY * moving for differing, moving, _ in counts):
+        return True
+    return None if any(moving < _MANY * changing for _, moving, changing in counts) else False
