@@ -94,9 +94,15 @@ class Derivatives:
         if self.reference is not None:
             return self.reference.using(has_gradient)
         if self._was_widened or (self._may_widen and self._is_coarse):
-            found = self._twins.wider_has_gradient()
+            found = self._twins.ask_wider(
+                lambda wide: Derivatives(wide, self._settings)._has_clear_entry()
+            )
             if found is not None:
                 return found
+        return self._has_clear_entry()
+
+    def _has_clear_entry(self) -> bool:
+        __tracebackhide__ = True
         return has_clear_entry(self._differences, self._tolerance, self._sizes)
 
     @once

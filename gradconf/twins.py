@@ -20,7 +20,7 @@ from gradconf.jacobian.against import Against, Mismatch
 from gradconf.jacobian.tolerance import Tolerance
 from gradconf.jacobian.verdict import Route, Shown, Verdict
 from gradconf.oracles.hidden_casts import rounds_unseen
-from gradconf.oracles.reference import Reference, has_gradient
+from gradconf.oracles.reference import Reference
 
 UNDECIDED = ("precision", "too_large")
 # Of the largest element of a gradient: a smooth one moves less within a rounding of the inputs.
@@ -82,12 +82,12 @@ class Twins:
                 return None
         return undecided
 
-    def wider_has_gradient(self) -> bool | None:
-        """`None` if there is no wider version."""
+    def ask_wider(self, question: Callable[[Subject], bool]) -> bool | None:
+        """The answer for the widest version. `None` if there is none."""
         __tracebackhide__ = True
         for dtype in wider_dtypes(self._subject):
-            with suppress(Refused), ExitStack() as undo:
-                return has_gradient(self._wider(dtype, undo))
+            with suppress(Refused), ExitStack() as undo, refusing(CheckFailed):
+                return question(self._wider(dtype, undo).subject)
         return None
 
     def _by_dtype(self, dtype: torch.dtype, mode: Mode, columns: range, undo: ExitStack) -> None:

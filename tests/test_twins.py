@@ -467,6 +467,19 @@ def test_units_that_rounding_switches_off_are_no_fault():
         assert gradcheck(lambda x, a, b: ((x @ a).relu() @ b).relu(), inputs)
 
 
+def test_a_transformer_layer_whose_units_flip():
+    for seed in range(3):
+        torch.manual_seed(seed)
+        layer = nn.TransformerEncoderLayer(16, 2, 32, 0.0).to(BF16)
+        assert gradcheck(layer, narrow(7, 2, 16, seed=seed), check_parameters=True)
+
+
+def test_sparse_inputs():
+    x = torch.eye(3).to_sparse().requires_grad_()
+    assert gradcheck(lambda x: x.to_dense() * 2, x, reference=lambda x: 2 * x.to_dense())
+    assert failure_of(lambda x: x.to_dense() * 2, x, reference=lambda x: x.to_dense())
+
+
 @pytest.mark.parametrize("reference", [lambda x: x.softmax(0).sum(), None])
 def test_nonzero_grad(reference):
     options = {"reference": reference, "check_nonzero_grad": True}

@@ -88,7 +88,8 @@ class TwinBinding(Binding):
     def _arithmetic(self) -> AbstractContextManager[Any]:
         if self.wide is None:
             return nullcontext()
-        return Widening(self.wide, self._original.dtype, self.grid)
+        grid = None if self.grid and self.grid.side else self.grid
+        return Widening(self.wide, self._original.dtype, grid)
 
     def _as_the_original(self, *given: Tensor) -> tree.Named:
         __tracebackhide__ = True
@@ -110,16 +111,19 @@ class TwinBinding(Binding):
         finally:
             source.func = usual
         if self.reached is None:
-            if self.wide and source.reached_directly(result, source.variables):
+            strided = [slot for slot in self.variables if slot not in self.forms]
+            if self.wide and source.reached_directly(result, strided):
                 raise ValueError("a custom Function gets a checked tensor through a closure")
-            self.reached = self.reached_directly(result, self.variables)
+            self.reached = self.reached_directly(result, strided)
         return self._aligned(result)
 
     def _on_the_grid(self, tensor: Tensor) -> Tensor:
         if self.grid is None or not is_strided(tensor):
             return tensor
         values = tensor.detach()
-        return tensor + (self.grid.rounded(values) - values).nan_to_num(0, 0, 0)
+        return tensor + (self.grid.side or 1) * (self.grid.rounded(values) - values).nan_to_num(
+            0, 0, 0
+        )
 
     def _aligned(self, result: Any) -> tree.Named:
         """By path where the two have the same structure, and otherwise in order."""
@@ -193,7 +197,7 @@ class Twin:
 
     def _given(self, vector: Tensor) -> Tensor:
         grid = self.binding.grid
-        return vector.clone() if grid is None else grid.rounded(vector)
+        return vector.clone() if grid is None or grid.side else grid.rounded(vector)
 
 
 def _copy(tensor: Tensor, wide: torch.dtype) -> Tensor:

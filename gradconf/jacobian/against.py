@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from gradconf.function import tree
+from gradconf.function.arithmetic import Grid
 from gradconf.function.draws import Draws, spot
 from gradconf.function.modes import Mode, Reverse
 from gradconf.function.once import once
@@ -29,7 +30,7 @@ from gradconf.oracles.rounding import (
 )
 
 _RUNS = 8  # on other grids. Half of the largest change in so many is about one deviation
-_COARSER = 2  # bits, for the runs that look for kinks within reach of rounding
+_COARSER = 3  # bits, for the runs that look for kinks within reach of rounding
 _SPARSE = 0.75  # draws above it are a quarter of all
 _SMALL = 2**20  # elements, up to which passes are cheap beside the rest of a test
 _RETRIES = 2  # other vectors, where one cancels by chance or leaves the range of the dtype
@@ -213,21 +214,27 @@ class Against:
                     each.allow_for(found[number])
                     each.accept(found[number])
                 yield
-        for coarser_by in (0, _COARSER):
-            for run, grid in enumerate(grade.grids(_RUNS, coarser_by), 1):
-                with suppress(Refused):  # as at the edge of a domain
-                    with self._twin.rounding_to(grid):
-                        found = measure(self._twin)
-                    for number, each in open_.items():
-                        if coarser_by:
-                            each.allow_for_jumps(found[number])
-                        else:
-                            each.allow_for(found[number], 1 / 2 if self._eager else 1)
-                if run.bit_count() == 1:  # judging costs as much as a run
-                    yield
+        for run, grid in enumerate(grade.grids(_RUNS), 1):
+            with suppress(Refused):  # as at the edge of a domain
+                found = self._on(grid, measure)
+                for number, each in open_.items():
+                    each.allow_for(found[number], 1 / 2 if self._eager else 1)
+            if run.bit_count() == 1:  # judging costs as much as a run
+                yield
+        for grid in grade.grids(_RUNS // 2, _COARSER):
+            with suppress(Refused):
+                ahead, behind = (self._on(grid._replace(side=side), measure) for side in (1, -1))
+                for number, each in open_.items():
+                    each.allow_for_jumps(ahead[number], behind[number])
+        yield
         if self._eager is not None and grade.bits >= SINGLE.bits:
             self._measure_the_function(open_, measure)
             yield
+
+    def _on(self, grid: Grid, measure: Measure) -> Sequence[Tensor]:
+        __tracebackhide__ = True
+        with self._twin.rounding_to(grid):
+            return measure(self._twin)
 
     def _measure_the_function(self, open_: dict[int, Agreement], measure: Measure) -> None:
         """It may be right, and yet lose more digits than the reference's algorithm does."""
@@ -263,8 +270,8 @@ class Against:
         """Whether a tensor is zero, and the twin's result only what its own rounding has left."""
         __tracebackhide__ = True
         for grid in finest_grids(self._twin.binding.wide):
-            with suppress(Refused), self._twin.rounding_to(grid):
-                if agreement.is_residue(measure(self._twin)[number]):
+            with suppress(Refused):
+                if agreement.is_residue(self._on(grid, measure)[number]):
                     return True
         return False
 

@@ -14,7 +14,6 @@ _CHUNK = 2**16  # elements that stay in the cache
 # A single error is this many times its measured size about once in a million, at the default
 # factor. Over n equal elements the margin falls as 1 / sqrt(n).
 _SINGLE = 4
-_JUMP = 32  # times its rounding, a change on a fourfold grid is no slope: eight deviations
 _CANCELLED = 2**-6  # of its rounding: a tensor that is less is zero, and is shown to be so
 
 
@@ -80,11 +79,9 @@ class Agreement:
         self._gain_noise = max(self._gain_noise, self._gain(change))
         self._raise_noise(change.abs() * share)
 
-    def allow_for_jumps(self, other: Tensor) -> None:
-        """From a coarser run: the elements that rounding can take across a kink."""
-        change = self._change(other).abs()
-        smooth = self._own if self._noise is None else self._own.maximum(self._noise)
-        self._raise_noise(change.where(change > _JUMP * smooth, change / 8))
+    def allow_for_jumps(self, ahead: Tensor, behind: Tensor) -> None:
+        """From runs at opposite sides of the inputs, in whose sum only a crossed kink is left."""
+        self._raise_noise((self._change(ahead) + self._change(behind)).abs() / 2)
 
     def allow_for_own(self, again: Tensor) -> None:
         """From the function's own result at inputs that differ in their last digits."""

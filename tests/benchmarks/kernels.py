@@ -6,6 +6,7 @@ import subprocess
 import sys
 import time
 from collections import Counter
+from functools import cache
 from pathlib import Path
 
 import torch
@@ -82,11 +83,14 @@ def operators16():
     for dtype in HALVES:
         outcomes, alarms, nonzero, missed = Counter(), {}, 0, []
         for op in differentiable_ops(dtype):
+            known = _fails_in_float64(op)
             for sample in samples_of(op, dtype, LIMIT):
                 if not sample.suits_full_mode():
                     continue
                 outcomes[found := outcome(gradcheck, sample)] += 1
-                if found != "pass":
+                if found != "pass" and known():
+                    outcomes["(of these, of an operator that fails in float64 too)"] += 1
+                elif found != "pass":
                     alarms.setdefault(found, []).append(sample.label)
                 elif sample.inputs[0].layout == torch.strided and _has_gradient(sample):
                     nonzero += 1
@@ -94,6 +98,16 @@ def operators16():
                         missed.append(sample.label)
         print(f"{dtype}: {dict(outcomes)}: {alarms}")
         print(f"10% too large passes on {len(missed)} of {nonzero}: {missed}", flush=True)
+
+
+def _fails_in_float64(op):
+    return cache(
+        lambda: any(
+            outcome(gradcheck, each) != "pass"
+            for each in samples_of(op, torch.float64, LIMIT)
+            if each.suits_full_mode()
+        )
+    )
 
 
 def _has_gradient(sample):
