@@ -155,13 +155,14 @@ _STRAIGHT_THROUGH = (
 
 def _table() -> dict[Any, Convention]:
     linalg = torch.linalg
+    deprecated = [each.cholesky for each in (torch, Tensor) if hasattr(each, "cholesky")]
     table: dict[Any, Convention] = {}
     kinds: list[tuple[StandIn, tuple[str, str], dict[str, tuple[Any, ...]]]] = [
         (
             _symmetric,
             _SYMMETRIC,
             {
-                "cholesky": (linalg.cholesky, linalg.cholesky_ex, torch.cholesky, Tensor.cholesky),
+                "cholesky": (linalg.cholesky, linalg.cholesky_ex, *deprecated),
                 "eigh": (linalg.eigh,),
                 "eigvalsh": (linalg.eigvalsh,),
             },
