@@ -4,6 +4,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from typing import TypeGuard
 
+import torch
 from torch import Tensor
 
 from gradconf.call import Call, Request
@@ -68,6 +69,8 @@ def is_clear(error: CheckFailed, call: Call, other: Call) -> bool:
     The gradient may vanish or explode there, so rounding goes by the larger of the two.
     """
     if error.analytical is not None and error.numerical is not None:
+        if abs(error.numerical) > torch.finfo(other.subject.dtype).max:
+            return False  # no gradient in this dtype could be right
         size = max(finite_size(each.plain.gradient) for each in (call, other))
         if abs(error.analytical - error.numerical) <= rounding_share(other.subject.dtype) * size:
             return False

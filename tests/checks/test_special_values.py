@@ -4,7 +4,7 @@ from torch.nn import functional
 
 from gradconf import gradcheck, gradgradcheck
 from tests.checks.helpers import positive, rejected
-from tests.functions import custom, failure_of, leaf
+from tests.functions import custom, failure_of, leaf, leaf_of
 
 
 def sinc_of_norm(guard):
@@ -40,6 +40,11 @@ def test_a_nan_where_the_function_is_smooth(words, dtype):
     error = rejected("special_values", FAULTS[words], x)
     assert error.cause == "wrong_gradient" and words in str(error)
     assert torch.equal(x, positive(2, 3, dtype=dtype))
+
+
+def test_a_gradient_beyond_the_range_of_its_dtype_is_passed_over():
+    x = leaf_of([1e-3, 1.0], torch.float32)  # enlarged, the value is 1e38 and a slope 1e39
+    assert gradcheck(lambda x: x[0] * 1e19 * x[1] ** 10, x, check_special_values=True)
 
 
 def test_half_precision():
