@@ -107,6 +107,19 @@ def test_a_wrong_value_is_a_wrong_output(dtype):
     assert failure_of(pair(1), x, reference=pair(0)).output == "output[1]"
 
 
+def test_a_large_tensor_hides_no_fault_of_a_faint_one():
+    def outputs(factor):
+        return lambda x: (x.sin(), 1e-9 * scaled_gradient(x, factor).cos())
+
+    def inputs(factor):
+        return lambda x, y: x.sin() + 1e-9 * scaled_gradient(y, factor)
+
+    x, y = narrow(20), narrow(20, seed=1)
+    assert "output[1]" in str(failure_of(outputs(1.1), x, reference=outputs(1)))
+    found = failure_of(inputs(1.1), (x, y), reference=inputs(1), check_backward_ad=False)
+    assert "inputs[1]" in str(found)
+
+
 def test_outputs_are_paired_by_their_keys():
     assert gradcheck(
         lambda x: {"a": x.sin(), "b": x.cos()},
@@ -128,7 +141,7 @@ def test_a_failure_names_the_region(where, text):
         gradient[where] = 0
         return gradient
 
-    x = narrow(40, 70, scale=0.5)[None][0].detach().requires_grad_()
+    x = narrow(40, 70, scale=0.5)
     found = failure_of(spoiled(clear), (x,), reference=torch.sin)
     assert text in str(found) and "zero there" in str(found)
     assert found.region[0].start == (where[0].start or 0)
@@ -152,13 +165,10 @@ def test_hints(rule, hint):
 def test_complex_numbers():
     x = leaf(9, dtype=torch.complex64)
     assert gradcheck(sine, x, reference=torch.sin, check_forward_ad=True)
-    assert "conjugate" in str(
-        failure_of(
-            spoiled(lambda g: (g.conj() * 1).resolve_conj()).__call__,
-            x.real.detach().to(x.dtype).requires_grad_(),
-            reference=torch.sin,
-        )
-    )
+    rotated = custom(lambda x: 1j * x.real, lambda x, g: g.imag + 0j)
+    assert gradcheck(rotated, x, reference=lambda x: 1j * x.real)
+    found = failure_of(custom(torch.clone, lambda x, g: g.conj()), x, reference=torch.clone)
+    assert "conjugate" in str(found)
 
 
 def test_one_wrong_entry_in_float64_is_named():

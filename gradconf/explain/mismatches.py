@@ -11,7 +11,8 @@ from gradconf.failure import CheckFailed, element, failure
 from gradconf.function.space import unravel
 from gradconf.function.subject import Subject
 from gradconf.function.unsupported import summary
-from gradconf.jacobian.against import Mismatch, WrongEntry
+from gradconf.jacobian.against import Mismatch
+from gradconf.jacobian.products import WrongEntry
 
 _FITS = 0.25  # a pattern explains an error if it leaves no more than this share of it
 _NEEDS_A_REFERENCE = "Pass reference=, a plain torch version of the function, to compare it with."
@@ -147,7 +148,7 @@ def _vector_hint(found: Mismatch) -> str:
             f"Hint: it is right for a dense {vector} and wrong for a {found.vector} one, so it is "
             "not linear. Look for abs, clamp, or a shortcut for zeros."
         )
-    return f"Hint: it is wrong only when {found.vector} alone is used." * bool(found.vector)
+    return f"Hint: it shows when only {found.vector} has a {vector}." * bool(found.vector)
 
 
 def _pattern(actual: Tensor, truth: Tensor, where: str = "") -> str:

@@ -1,5 +1,7 @@
 """Which parameters of a reference are its copies of the function's."""
 
+from functools import partial
+
 import torch
 from torch import Tensor, nn
 
@@ -16,9 +18,9 @@ def partners_in(reference: object, binding: Binding) -> dict[int, Weight]:
     free = _parameters(reference, {id(each) for each in binding.tensors})
     found: dict[int, Weight] = {}
     for slot in slots:
-        alike = [each for each in free if _is_copy(each.tensor, binding.values(slot))]
-        named = [each for each in alike if binding.paths[slot].endswith(f".{each.path}")]
-        if len(chosen := named or alike) == 1:
+        is_copy = partial(_is_copy, binding.values(slot))
+        named = [each for each in free if binding.paths[slot].endswith(f".{each.path}")]
+        if len(chosen := [*filter(is_copy, named)] or [*filter(is_copy, free)]) == 1:
             found[slot] = chosen[0]
     claims = [id(each) for each in found.values()]
     return {slot: each for slot, each in found.items() if claims.count(id(each)) == 1}
@@ -36,7 +38,8 @@ def _parameters(reference: object, shared: set[int]) -> list[Weight]:
     return list(found.values())
 
 
-def _is_copy(tensor: Tensor, values: Tensor) -> bool:
+def _is_copy(values: Tensor, weight: Weight) -> bool:
+    tensor = weight.tensor
     if nn.parameter.is_lazy(tensor) or (tensor.shape, tensor.layout) != (
         values.shape,
         values.layout,

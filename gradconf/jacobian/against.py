@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, suppress
+from functools import cache
 from math import frexp, inf, sqrt
 from typing import Literal, NamedTuple
 
@@ -10,13 +11,13 @@ from torch import Tensor
 
 from gradconf.function import tree
 from gradconf.function.arithmetic import Grid
-from gradconf.function.draws import Draws, spot
-from gradconf.function.modes import Mode, Reverse
+from gradconf.function.modes import Mode
 from gradconf.function.once import once
 from gradconf.function.space import Part, Space, dense, largest
 from gradconf.function.subject import Subject
 from gradconf.function.twin import Refused, Twin
 from gradconf.jacobian.agreement import Agreement, rms
+from gradconf.jacobian.products import Kind, Product, WrongEntry, pieces
 from gradconf.jacobian.tolerance import Size, Tolerance
 from gradconf.oracles.rounding import (
     DOUBLE,
@@ -31,20 +32,10 @@ from gradconf.oracles.rounding import (
 
 _RUNS = 8  # on other grids. Half of the largest change in so many is about one deviation
 _COARSER = 3  # bits, for the runs that look for kinks within reach of rounding
-_SPARSE = 0.75  # draws above it are a quarter of all
-_SMALL = 2**20  # elements, up to which passes are cheap beside the rest of a test
 _RETRIES = 2  # other vectors, where one cancels by chance or leaves the range of the dtype
 _LOSS_SCALE = 2**12  # the most by which a vector is scaled, which leaves float16 room for sums
 
-Kind = Literal["output", "gradient", "tangent"]
 Measure = Callable[[Twin], Sequence[Tensor]]
-
-
-class WrongEntry(NamedTuple):
-    row: int
-    column: int
-    actual: float
-    truth: float
 
 
 class Mismatch(NamedTuple):
@@ -93,15 +84,15 @@ class Against:
         def measure(twin: Twin) -> list[Tensor]:
             value, extras = twin.outputs()
             rest = extra.flatten([extras.get(path) for path in others])
-            return _pieces(space.parts, value) + _pieces(extra.parts, rest)
+            return pieces(space.parts, value) + pieces(extra.parts, rest)
 
-        actual = _pieces(space.parts, subject.value)
-        actual += _pieces(extra.parts, extra.flatten([*others.values()]))
+        actual = pieces(space.parts, subject.value)
+        actual += pieces(extra.parts, extra.flatten([*others.values()]))
         return self._compare("output", space.parts + extra.parts, actual, measure)
 
     def derivatives(self, mode: Mode, columns: range) -> Mismatch | None:
         __tracebackhide__ = True
-        product = _Product(self._subject, mode, columns)
+        product = Product(self._subject, mode, columns)
         if not product.parts or not product.span:
             return None
         vector, actual = product.first()
@@ -116,22 +107,23 @@ class Against:
         if found is not None:
             return found
         # A few outputs may be saturated, where a right gradient has lost all its own digits.
-        sizes = [rms(each) for each in _pieces(product.parts, actual)]
-        for name, special in product.specials(vector):
-            found = self._along(product, special, product.actual(special, name), sizes)
-            if found is not None and found.why == "wrong":
-                return found._replace(vector=name)
+        sizes = [rms(each) for each in pieces(product.parts, actual)]
+        for vectors, rough in ((product.specials(vector), sizes), (product.alone(vector), [])):
+            for name, other in vectors:
+                found = self._along(product, other, product.actual(other, name), rough)
+                if found is not None and found.why == "wrong":
+                    return found._replace(vector=name)
         return None  # the dense vector has shown all that needs resolving
 
     def _along(
-        self, product: "_Product", vector: Tensor, actual: Tensor, sizes: Sequence[float] = ()
+        self, product: Product, vector: Tensor, actual: Tensor, sizes: Sequence[float] = ()
     ) -> Mismatch | None:
         __tracebackhide__ = True
 
         def measure(twin: Twin) -> list[Tensor]:
-            return _pieces(product.parts, product.of(twin, vector))
+            return pieces(product.parts, product.of(twin, vector))
 
-        given = (product.kind, product.parts, _pieces(product.parts, actual), measure)
+        given = (product.kind, product.parts, pieces(product.parts, actual), measure)
         if grade_of(self._subject.dtype) is not DOUBLE or sizes:
             return self._compare(*given, sizes)
         if (close := self._compare(*given, exact=True)) is None:
@@ -170,9 +162,9 @@ class Against:
             why = self._doubt(kind, each, grade) if number in doubted else None
             if why is None and kind != "output" and _is_faint(each):
                 why = "unresolved"
-            if why is not None and not (
-                why == "unresolved" and self._is_residue(each, measure, number)
-            ):
+            if why == "unresolved" and self._is_residue(each, measure, number):
+                continue
+            if why is not None:
                 return Mismatch(why, kind, parts[number].path, each)
         if grade.bits < grade_of(subject.dtype).bits and not self._is_meant():
             number = max(doubted, key=lambda n: doubted[n].shares()[0])
@@ -191,11 +183,12 @@ class Against:
         __tracebackhide__ = True
         subject, truths, every = self._subject, measure(self._twin), []
         elements = max(subject.inputs.size, subject.outputs.size)
+        greatest = cache(lambda: max(rms(each.nan_to_num(0, 0, 0)) for each in truths))
         for number, (part, given, true) in enumerate(zip(parts, actual, truths, strict=True)):
             terms, rough = elements / (part.size or 1), sizes[number] if sizes else None
             grade = EXACT if exact else grade_of(part.dtype).summing(terms)
             if not true.any():  # terms as large as the other tensors may have cancelled in it
-                others = max(rms(each.nan_to_num(0, 0, 0)) for each in truths)
+                others = greatest()
                 if kind != "output" and not sizes:
                     others = others or rms(subject.value.nan_to_num(0, 0, 0))
                 rough = max(others * sqrt(terms), rough or 0)
@@ -242,9 +235,7 @@ class Against:
         subject = self._subject
         with suppress(Refused), ExitStack() as undo:
             itself = Twin(subject, subject.binding.func, None, undo)
-            for grid in (EXACT if subject.dtype.to_real() is torch.float64 else SINGLE).grids(
-                _RUNS
-            ):
+            for grid in finest_grids(subject.dtype.to_real(), _RUNS):
                 with itself.rounding_to(grid):
                     found = measure(itself)
                 for number, each in open_.items():
@@ -283,112 +274,23 @@ class Against:
         eager = self._eager()
         return eager is not None and inside(eager.subject).dtype.itemsize < 4
 
-    def _wrong_entry(
-        self, product: "_Product", vector: Tensor, close: Mismatch
-    ) -> WrongEntry | None:
-        """Halve the vector down to the entry behind the worst element, and judge that."""
+    def _wrong_entry(self, product: Product, vector: Tensor, close: Mismatch) -> WrongEntry | None:
+        """The entry behind the worst element, if it is beyond the tolerance for one entry."""
         __tracebackhide__ = True
-        part = next(each for each in product.parts if each.path == close.path)
-        found, true = close.agreement.actual, close.agreement.truth
-        target = int(close.agreement.error.argmax())
+        part, agreement = next(e for e in product.parts if e.path == close.path), close.agreement
+        target = int(agreement.error.argmax())
         if part.dtype.is_complex:
-            apart = complex((found - true).reshape(-1)[target])
+            apart = complex((agreement.actual - agreement.truth).reshape(-1)[target])
             target = 2 * target + (abs(apart.imag) > abs(apart.real))
-        target += part.start
-
-        def both(piece: Tensor) -> tuple[float, float]:
-            return float(product.actual(piece)[target]), float(
-                product.of(self._twin, piece)[target]
-            )
-
-        def difference(span: range) -> float:
-            piece = torch.zeros_like(vector)
-            piece[span.start : span.stop] = vector[span.start : span.stop]
-            actual, truth = both(piece)
-            return abs(actual - truth)
-
-        span = product.span
-        while len(span) > 1:
-            span = max(span[: len(span) // 2], span[len(span) // 2 :], key=difference)
-        actual, truth = both(product.source.unit(span[0]))
-        greatest = largest(true.abs().nan_to_num(0, 0, 0))
-        typical = float(true.abs().nan_to_num(0, 0, 0).square().mean().sqrt())
-        size = Size(typical / max(1, len(product.span) / part.size) ** 0.5, greatest, 0)
+        entry = product.entry_behind(self._twin, vector, part.start + target)
+        sizes = agreement.truth.abs().nan_to_num_(0, 0, 0)
+        size = Size(rms(sizes) / sqrt(max(1, len(product.span) / part.size)), largest(sizes), 0)
         atol = self._tolerance.atol_for(size, EXACT.relative)
-        allowed = float(self._tolerance.allowed(vector.new_tensor(abs(truth)), atol))
-        if self.inside.dtype is not self._subject.dtype:
-            allowed += self._factor * grade_of(self.inside.dtype).relative * greatest
-        if not abs(actual - truth) > allowed + self._factor * DOUBLE.overall * greatest:
-            return None
-        row, column = (span[0], target) if product.kind == "gradient" else (target, span[0])
-        return WrongEntry(row, column, actual, truth)
-
-
-class _Product:
-    """A mode's product with the Jacobian: it takes a vector over `span`, and gives `parts`."""
-
-    def __init__(self, subject: Subject, mode: Mode, columns: range) -> None:
-        self._mode = mode
-        self._draws = Draws(subject.inputs.device, stream=5)
-        self.kind: Kind = "gradient" if isinstance(mode, Reverse) else "tangent"
-        if isinstance(mode, Reverse):
-            self.source, self.span = subject.outputs, range(subject.outputs.size)
-            self.parts = [each for each in subject.inputs.parts if each.start in columns]
-        else:
-            self.source, self.span, self.parts = subject.inputs, columns, subject.outputs.parts
-
-    def draw(self) -> Tensor:
-        return self._draws.direction(self.source, self.span)
-
-    def rounded(self, vector: Tensor) -> Tensor:
-        """As the function gets it, so that the twin gets the same."""
-        return self.source.flatten(self.source.split(vector))
-
-    def first(self) -> tuple[Tensor, Tensor]:
-        """A dense vector and its product: in reverse mode, the very first backward pass."""
-        __tracebackhide__ = True
-        if isinstance(self._mode, Reverse):
-            weights, gradient = self._mode.first
-            return self.rounded(weights), gradient
-        vector = self.rounded(self.draw())
-        return vector, self.actual(vector)
-
-    def specials(self, vector: Tensor) -> Iterator[tuple[str, Tensor]]:
-        """No dense vector reaches code that treats zeros, signs or absent outputs specially."""
-        position = spot(self.span)
-        if len(self.span) > 1:
-            yield "sparse", vector.where(vector > _SPARSE * largest(vector), 0).neg_()
-        if len(self.span) <= _SMALL:
-            yield "one-hot", self.source.unit(position).mul_(-vector[position])
-        parts = self.source.parts
-        for part in parts if self.kind == "gradient" and len(parts) > 1 else ():
-            alone = torch.zeros_like(vector)
-            alone[part.start : part.stop] = vector[part.start : part.stop]
-            yield part.path, alone
-
-    def actual(self, vector: Tensor, alone: str = "") -> Tensor:
-        """`alone` may be the path of the one output that takes part."""
-        __tracebackhide__ = True
-        if not isinstance(self._mode, Reverse):
-            return self._mode.product(vector)
-        for number, part in enumerate(self.source.parts):
-            if part.path == alone:
-                return self._mode.product(number, self.source.of(part, vector))
-        return self._mode.pull(vector)
-
-    def of(self, twin: Twin, vector: Tensor) -> Tensor:
-        __tracebackhide__ = True
-        return twin.pull(vector) if self.kind == "gradient" else twin.push(vector)
-
-
-def _pieces(parts: Sequence[Part], vector: Tensor) -> list[Tensor]:
-    """Each tensor in its shape, but with all the digits of the vector."""
-    wide = [part._replace(dtype=_plain(part), device=vector.device) for part in parts]
-    return [p.shaped(vector[p.start : p.stop]) for p in wide]
-
-
-def _plain(part: Part) -> torch.dtype:
-    return torch.complex128 if part.dtype.is_complex else torch.float64
+        allowed = float(self._tolerance.allowed(vector.new_tensor(abs(entry.truth)), atol))
+        is_cast = self.inside.dtype is not self._subject.dtype
+        rounding = grade_of(self.inside.dtype).relative if is_cast else DOUBLE.overall
+        allowed += self._factor * rounding * size.largest
+        return entry if abs(entry.actual - entry.truth) > allowed else None
 
 
 def _overflows(agreement: Agreement) -> bool:

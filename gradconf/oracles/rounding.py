@@ -57,9 +57,9 @@ def grade_of(dtype: torch.dtype) -> Grade:
     return next(grade for grade, kind in _GRADES if torch.finfo(kind).eps == info.eps)
 
 
-def finest_grids(wide: torch.dtype | None) -> Iterator[Grid]:
+def finest_grids(wide: torch.dtype | None, count: int = 2) -> Iterator[Grid]:
     """They change little more than a twin's own rounding."""
-    return (EXACT if wide is torch.float64 else SINGLE).grids(2)
+    return (EXACT if wide is torch.float64 else SINGLE).grids(count)
 
 
 class Inside(NamedTuple):
