@@ -80,7 +80,8 @@ class Derivatives:
             try:
                 self.require_right(mode, columns)
             except CheckFailed as error:
-                if error.cause in ("wrong_gradient", "wrong_output"):
+                # An infinite slope leaves a NaN even for a grad_output of zero, and that is no bug.
+                if error.cause in ("wrong_gradient", "wrong_output") or "overflows" in vars(error):
                     raise
             return
         jacobian = self._jacobian(mode, columns)

@@ -456,6 +456,12 @@ def test_float32_is_widened_only_where_it_decides_nothing():
     assert failure_of(only_in(torch.float32, lambda x: 1e6 + x.sin()), x).cause == "precision"
 
 
+def test_a_slope_that_the_dtype_cannot_hold_is_no_fault():
+    x = torch.tensor([1e-3, 1], dtype=torch.float16, requires_grad=True)
+    found = failure_of(torch.digamma, x)
+    assert found.cause == "precision" and "overflow" in str(found)
+
+
 def test_a_nan_gradient_that_only_half_precision_has():
     softplus = custom(F.softplus, lambda x, g: g * x.exp() / (1 + x.exp()))
     found = failure_of(softplus, narrow(40, dtype=torch.float16, scale=8))

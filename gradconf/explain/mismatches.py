@@ -35,7 +35,7 @@ def mismatch_failure(found: Mismatch, subject: Subject, truth: str) -> CheckFail
             advice = "Choose inputs inside the domain, or mend the reference."
         case "overflow":
             headline = f"{what} cannot be judged, since the true values overflow {own}"
-            advice = "Scale the inputs down."
+            advice, fields["overflows"] = "Scale the inputs down.", True
         case "cast":
             headline = f"{what} agrees with {truth} only to half precision"
             advice = "The function casts to it. If that is meant, give the reference that cast too."

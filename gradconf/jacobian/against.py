@@ -103,7 +103,9 @@ class Against:
                 break
             vector = product.rounded(product.draw() * scale)
             actual = product.actual(vector)
-            found = self._along(product, vector, actual)
+            earlier, found = found, self._along(product, vector, actual)
+            if earlier and earlier.why == "overflow" and found and _is_not_finite(found):
+                return earlier  # the slope itself overflows, whatever it is multiplied by
         if found is not None:
             return found
         # A few outputs may be saturated, where a right gradient has lost all its own digits.
@@ -295,6 +297,10 @@ class Against:
 
 def _overflows(agreement: Agreement) -> bool:
     return largest(agreement.truth.abs().nan_to_num_(0, 0, 0)) > torch.finfo(agreement.dtype).max
+
+
+def _is_not_finite(found: Mismatch) -> bool:
+    return not largest(found.agreement.error) < inf
 
 
 def _is_faint(agreement: Agreement) -> bool:

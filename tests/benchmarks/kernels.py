@@ -146,6 +146,7 @@ def _cost(name, checked):
     ]
     inputs[1].requires_grad_(name != "distillation")
     grad = torch.randn(() if name == "distillation" else inputs[0].shape, dtype=torch.bfloat16)
+    gradcheck(torch.sin, torch.ones(3, requires_grad=True), reference=torch.sin)  # imports
     before, started = _peak(), time.process_time()
     if checked:
         gradcheck(kernel, inputs, reference=reference)
