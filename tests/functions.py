@@ -1,9 +1,13 @@
 """Functions with right and with deliberately wrong derivatives."""
 
+from contextlib import suppress
+from unittest import mock
+
 import pytest
 import torch
 
 import gradconf
+from gradconf.jacobian.comparison import Comparison
 
 
 def leaf(*shape, seed=0, dtype=torch.float64, device="cpu"):
@@ -73,6 +77,24 @@ def failure_of(func, inputs, checker=None, **options):
         (checker or gradconf.gradcheck)(func, inputs, **options)
     assert len(str(caught.value).splitlines()) <= 20
     return caught.value
+
+
+def decided(func, inputs, **options):
+    """The last verdict that finite differences give in a check, whether that passes or fails."""
+    verdicts, verify = [], Comparison.verify
+
+    def record(*arguments):
+        verdicts.append(verify(*arguments))
+        return verdicts[-1]
+
+    with mock.patch.object(Comparison, "verify", record), suppress(gradconf.CheckFailed):
+        gradconf.gradcheck(func, inputs, **options)
+    return verdicts[-1]
+
+
+def backward_through(rule):
+    """The identity, whose backward and jvp apply `rule` to a copy of the incoming vector."""
+    return custom(torch.clone, lambda x, g: rule(g.clone()), lambda x, t: rule(t.clone()))
 
 
 sine = custom(torch.sin, lambda x, g: g * x.cos().conj(), lambda x, t: t * x.cos(), "Sine")

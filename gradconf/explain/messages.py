@@ -31,7 +31,7 @@ def explain(
             return _nonlinear(found, jacobian)
         case Shown.KINK, Entry() as entry:
             return _kink(entry, subject)
-        case Shown.IMPRECISE, Entry() as entry:
+        case Shown.DISPUTED | Shown.IMPRECISE, Entry() as entry:
             return _imprecise(entry, differences, tolerance)
         case Shown.IMPRECISE, Unresolved(output, input, share):
             of, wrt = subject.outputs.parts[output].path, subject.inputs.parts[input].path

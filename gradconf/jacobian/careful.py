@@ -293,7 +293,7 @@ class CarefulProbes:
         if isinstance(row, Verdict):
             self._note(row)
             return None
-        self._note(self._search.in_row(row, line, float(probe.estimate.slope[row])))
+        self._note(self._search.in_row(row, line, *map(float, probe.estimate.of(row))))
         return None if is_tolerable else row
 
     def _note(self, verdict: Verdict | None) -> None:

@@ -177,7 +177,7 @@ class Comparison:
         problem = probes.problem
         # Where single rows stay under the noise, each input's gradient as a whole may not.
         accepts_wholes = fast_mode or not differences.own.is_double
-        if problem is not None and (problem.is_bug or problem.shown is Shown.KINK):
+        if problem is not None and problem.shown is not Shown.IMPRECISE:
             verdict = problem
         elif faint is not None and (probes.unresolved or not differences.precision.is_double):
             verdict = problem or Verdict(Shown.IMPRECISE, faint)

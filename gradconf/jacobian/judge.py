@@ -12,7 +12,7 @@ from gradconf.jacobian.modes import Jacobian
 from gradconf.jacobian.sizes import Sizes
 from gradconf.jacobian.tolerance import FAINT, OWN_ROUNDING, Size, Tolerance
 from gradconf.jacobian.verdict import Entry, Shown, Verdict
-from gradconf.oracles.ladder import RUNG, fixed_aim, measure, over_the_stairs, stair_width
+from gradconf.oracles.ladder import RUNG, Measured, fixed_aim, measure, over_the_stairs, stair_width
 from gradconf.oracles.line import Line
 from gradconf.oracles.precision import MARGIN, TORCH_STEP
 from gradconf.oracles.stencils import BOTH_SIDES, ONE_SIDE, Estimate
@@ -55,8 +55,8 @@ class Judge:
         numerical = self._at_one_step(rows, columns)
         # Every block is allowed this much, whatever its size turns out to be.
         least = min(self._tolerance.atol, FAINT * largest(analytical))
-        is_alone = len(outputs.parts) == 1
-        if numerical is not None and is_alone and largest(analytical - numerical) <= least / 2:
+        is_plain = len(outputs.parts) == 1 and self._differences.inner is None
+        if numerical is not None and is_plain and largest(analytical - numerical) <= least / 2:
             return  # the usual case, in a few operations
         width = len(inputs.place(columns.start).positions)
         for output, part in enumerate(outputs.parts):
@@ -113,14 +113,18 @@ class Judge:
 
     def _settle(self, doubt: _Doubt) -> Verdict | None:
         __tracebackhide__ = True
-        slopes, has_jumps = self._slopes(doubt, 0 if self._is_roomy(doubt) else None)
+        slopes, _ = self._slopes(doubt, 0 if self._is_roomy(doubt) else None)
         open_ = ~self._agrees(doubt, slopes)
         if not open_.any():
             return None
-        (both, left, right), jumps = zip(
-            *(self._slopes(doubt, side) for side in (0, -1, 1)), strict=True
+        sides = [self._slopes(doubt, side) for side in (0, -1, 1)]
+        # A side that has not come to its first jump yet shows only the slope of one stair.
+        stairs = sides[0].on_stairs | sides[1].on_stairs | sides[2].on_stairs
+        both, left, right = (
+            found._replace(error=found.error.masked_fill(stairs & ~own, inf))
+            for found, own in sides
         )
-        best = both.or_better(left).or_better(right)
+        has_jumps, best = bool(stairs.any()), both.or_better(left).or_better(right)
         allowed = self._allowed(doubt, best)
         corner = (left.slope - right.slope).abs() > MARGIN * (left.error + right.error) + allowed
         kink = (
@@ -131,7 +135,7 @@ class Judge:
             doubt, self._central(doubt).where(kink, best) if kink.any() else best
         )
         wrong = open_ & ~kink & self._differs(doubt, best)
-        distance = self._size(doubt, doubt.analytical - best.slope).nan_to_num_(inf, inf)
+        distance = self._distance(doubt, best)
         while wrong.any():
             row = int(distance.masked_fill(~wrong, -1).argmax()) // len(doubt.columns)
             self._confirm(doubt, best, row, [both, left, right])
@@ -145,12 +149,15 @@ class Judge:
                     return self._verdict(Shown.WRONG, doubt, wrong, distance, best, left, right)
                 wrong[row], has_jumps = False, True
                 open_[row] &= width < self._differences.precision.stair
+        distance = self._distance(doubt, best)
         if open_.any() and not has_jumps:
             open_ &= ~self._passes_in_torch(doubt)
-        if (open_ & kink).any() and not (has_jumps or any(jumps)):
+        if (open_ & kink).any() and not has_jumps:
             return self._verdict(Shown.KINK, doubt, open_ & kink, distance, best, left, right)
-        if open_.any():
-            return self._verdict(Shown.IMPRECISE, doubt, open_, distance, best, left, right)
+        far = open_ & (distance > allowed + MARGIN * self._size(doubt, best.error))
+        for shown, among in ((Shown.DISPUTED, far), (Shown.IMPRECISE, open_)):
+            if among.any():
+                return self._verdict(shown, doubt, among, distance, best, left, right)
         return None
 
     def _is_roomy(self, doubt: _Doubt) -> bool:
@@ -169,10 +176,10 @@ class Judge:
     def _scale(self, column: int) -> float:
         return float(self._differences.room.scales[column])
 
-    def _slopes(self, doubt: _Doubt, side: int | None) -> tuple[Estimate, bool]:
+    def _slopes(self, doubt: _Doubt, side: int | None) -> Measured:
         """`None` stands for the side with more room."""
         __tracebackhide__ = True
-        slopes, errors, has_jumps = [], [], False
+        slopes, errors, on_stairs = [], [], []
         for column in doubt.columns:
             own = int(self._differences.room.away[column]) if side is None else side
             scale = self._scale(column)
@@ -184,8 +191,10 @@ class Judge:
             (slope, error), jumps = measure(self._line(column, own), aim, doubt.rows)
             slopes.append(slope / (scale * (own or 1)))
             errors.append(error / scale)
-            has_jumps |= jumps
-        return Estimate(torch.stack(slopes, 1), torch.stack(errors, 1)), has_jumps
+            on_stairs.append(jumps)
+        return Measured(
+            Estimate(torch.stack(slopes, 1), torch.stack(errors, 1)), torch.stack(on_stairs, 1)
+        )
 
     def _central(self, doubt: _Doubt) -> Estimate:
         __tracebackhide__ = True
@@ -230,8 +239,9 @@ class Judge:
             for share in _OTHER_STEPS if distance < inf else ():
                 scale = share * self._scale(column) * (side or 1)
                 other = Line(self._differences, share * line.direction, line.stencil)
-                aim = fixed_aim(abs(scale) * distance * _AIM**2)
-                slope, error = map(float, measure(other, aim, doubt.rows[row, None]).estimate)
+                slope, error = map(
+                    float, measure(other, fixed_aim(0), doubt.rows[row, None]).estimate
+                )
                 if abs(given - slope / scale) - MARGIN * error / abs(scale) < distance / 2:
                     best.slope[row, offset] = slope / scale
                     best.error[row, offset] = error / abs(scale)
@@ -259,12 +269,15 @@ class Judge:
     def _size(self, doubt: _Doubt, block: Tensor) -> Tensor:
         return self._jacobian.modulus(block, doubt.rows, len(doubt.columns))
 
+    def _distance(self, doubt: _Doubt, slopes: Estimate) -> Tensor:
+        return self._size(doubt, doubt.analytical - slopes.slope).nan_to_num_(inf, inf)
+
     def _allowed(self, doubt: _Doubt, slopes: Estimate) -> Tensor:
         return self._tolerance.allowed(self._size(doubt, slopes.slope), doubt.atol)
 
     def _agrees(self, doubt: _Doubt, slopes: Estimate) -> Tensor:
         error, magnitude = self._size(doubt, slopes.error), self._size(doubt, slopes.slope)
-        distance = self._size(doubt, doubt.analytical - slopes.slope)
+        distance = self._distance(doubt, slopes)
         agrees = torch.maximum(distance, error) <= self._tolerance.allowed(magnitude, doubt.atol)
         if agrees.all():
             return agrees
@@ -281,7 +294,7 @@ class Judge:
             residue = 10 * OWN_ROUNDING * own.roundoff * (size.typical or 1)
             is_still = self._size(doubt, slopes.slope) <= self._size(doubt, slopes.error)
             limit += MARGIN * grain.roundoff * size.largest + residue * is_still
-        return (limit < inf) & ~(self._size(doubt, doubt.analytical - slopes.slope) <= limit)
+        return (limit < inf) & (self._distance(doubt, slopes) > limit)
 
     def _passes_in_torch(self, doubt: _Doubt) -> Tensor:
         """What is not confirmed to be wrong passes if it passes torch's own test."""

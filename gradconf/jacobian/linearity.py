@@ -6,14 +6,16 @@ from math import sqrt
 import torch
 from torch import Tensor
 
-from gradconf.function.draws import Draws, spot
+from gradconf.function.draws import spot
 from gradconf.function.space import largest
 from gradconf.jacobian.modes import Jacobian
 from gradconf.jacobian.sizes import Sizes
 from gradconf.jacobian.tolerance import FAINT
 from gradconf.jacobian.verdict import Nonlinearity, Shown, Verdict
 
-_SPARSE = 0.75  # draws above it are a quarter of all; kernels call under a half sparse
+# Multiples of the golden ratio pick 38% of the positions, which kernels call sparse. They include
+# the last, leave no gap longer than two, and keep in step with no length of a row.
+_GOLDEN = (3 - sqrt(5)) / 2
 _NUDGE = 2**-12  # of a vector: it changes every rounding, and little of a clipped result
 _SUMS = 16  # spacings by which the same terms differ when they are added up in another order
 
@@ -31,7 +33,8 @@ def try_in_pieces(jacobian: Jacobian, sizes: Sizes, columns: range) -> Verdict |
     rest = torch.sub(vector, one_hot, alpha=weight)
     shares = [jacobian.apply(one_hot).mul_(weight)]
     if len(span) > 2:
-        chosen = Draws(space.device, stream=4).vector(space.size) > _SPARSE
+        from_the_end = torch.arange(span.stop - 1, span.stop - 1 - space.size, -1).to(vector)
+        chosen = from_the_end.mul_(_GOLDEN).frac_() < _GOLDEN
         rest = rest - (sparse := rest * chosen)
         shares.append(jacobian.apply(sparse.neg_()).neg_())
     apart = (share for _, share in jacobian.apply_apart(rest))

@@ -54,20 +54,24 @@ class Search:
             rows, vector, whole = (each[left[1] > left[0]] for each in (halves, vectors, shares))
         return int(rows[0])
 
-    def in_row(self, row: int, line: Line, slope: float) -> Verdict | None:
+    def in_row(self, row: int, line: Line, slope: float, error: float) -> Verdict | None:
         """Follow the difference between autograd and `slope`, and judge where it ends."""
         __tracebackhide__ = True
         along = self._jacobian.along(row)
         residual = along(line.direction) - slope
-        aim = abs(residual) / _SHARPNESS if abs(residual) < inf else inf
+        # Crowded kinks blur into a clean false slope, which only a sharp aim sees through.
+        aim = min(abs(residual) / _SHARPNESS, _SHARPNESS * error)
+        # Only rounding makes entries too faint to tell apart. Jumps and kinks are followed further.
+        rounding = float(line.rounding(torch.tensor([row], device=line.direction.device)))
+        most = _SHARPNESS * rounding / self._differences.precision.dense_reach
 
         def gauge(positions: Tensor) -> tuple[float, float]:
             part = _part_of(line, positions)
             analytical = along(part.direction)
             if not abs(residual) < inf:  # only autograd's NaN is sought
                 return (0.0 if abs(analytical) < inf else inf), 0.0
-            found, error = map(float, self._measure(part, row, aim))
-            return (analytical - found, error) if error < inf else (0.0, 0.0)
+            found, noise = map(float, self._measure(part, row, aim))
+            return (analytical - found, min(noise, most)) if noise < inf else (0.0, 0.0)
 
         input, box, positions = self._narrow(line, gauge, residual)
         if len(positions) == 1:
@@ -109,6 +113,7 @@ class Search:
         part = inputs.parts[parts[0]]
         shape = (*part.shape, 2) if part.dtype.is_complex else part.shape
         held, box = every[part.start : part.stop].view(shape), [range(length) for length in shape]
+        stages = []
         for share in (_CONCENTRATED, 0):
             for dimension in range(len(shape)):
                 while len(span := box[dimension]) > 1:
@@ -118,8 +123,9 @@ class Search:
                         break
                     held, total = pieces[second], size
                     box[dimension] = (span[: len(span) // 2], span[len(span) // 2 :])[second]
-        positions = held.flatten()
-        return parts[0], box[: len(part.shape)], positions[moved[positions]]
+            stages.append((box[: len(part.shape)], held[moved[held]]))
+        # Short of one entry, the region that holds the whole fault says more than a piece of it.
+        return parts[0], *stages[len(stages[-1][1]) == 1]
 
     def _judge_region(
         self, row: int, input: int, box: list[range], line: Line, along: Callable[[Tensor], float]

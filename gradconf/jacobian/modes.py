@@ -189,7 +189,7 @@ class ByRows(Jacobian):
     def difference(probe: Probe, rows: Tensor, gradient: Tensor) -> float:
         """The residual of some rows, from the gradient of their `weights_of`."""
         numerical = probe.weights[rows].dot(probe.estimate.slope[rows] / probe.unit[rows])
-        return float((gradient.dot(probe.direction) / probe.least - numerical).nan_to_num(inf))
+        return float((_dot(gradient, probe.direction) / probe.least - numerical).nan_to_num(inf))
 
     def row(self, position: int) -> Tensor:
         __tracebackhide__ = True
@@ -200,9 +200,7 @@ class ByRows(Jacobian):
 
     def along(self, row: int) -> Callable[[Tensor], float]:
         gradient = self.row(row)
-        if gradient.isfinite().all():
-            return lambda direction: float(gradient.dot(direction))
-        return lambda direction: float(gradient.where(direction != 0, 0).dot(direction))
+        return lambda direction: float(_dot(gradient, direction))
 
     def entries(self, rows: range, columns: range) -> Tensor:
         __tracebackhide__ = True
@@ -310,3 +308,9 @@ class ByColumns(Jacobian):
 
     def by_rows(self) -> ByRows | None:
         return self._guide
+
+
+def _dot(gradient: Tensor, direction: Tensor) -> Tensor:
+    """A NaN counts only for an input that moves."""
+    product = gradient.dot(direction)
+    return gradient.where(direction != 0, 0).dot(direction) if product.isnan() else product

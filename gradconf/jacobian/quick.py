@@ -166,7 +166,9 @@ class QuickProbes:
             yield self._recent[-1]
 
     def _units(self, probe: _Difference, jacobian: Jacobian) -> Units:
-        noise = noise_gain(self._nodes(probe.step)) / probe.step.reach
+        # A narrower step must not buy a pass with its own noise.
+        reach = max(probe.step.reach, self._differences.first_reach)
+        noise = noise_gain(self._nodes(probe.step)) / reach
         given = (probe.slope, len(self._columns), noise, lambda: jacobian.weakest_share)
         return units_of(self._differences, self._tolerance, *given)
 
@@ -223,7 +225,7 @@ class QuickProbes:
     def _jumps(self, probe: _Difference, residual: float, units: Units) -> bool:
         """A probe that met jumps may have met a staircase, whose slope the next one could miss."""
         __tracebackhide__ = True
-        if self._has_jumps is None and self._bend(probe) > units.least:
+        if self._has_jumps is None and residual > 1 and self._bend(probe) > units.least:
             stencil = BOTH_SIDES if self._only is None else ONE_SIDE
             line = Line(self._differences, probe.direction, stencil)
             self._has_jumps = has_jumps(line, probe.step.reach, units.least)

@@ -36,7 +36,7 @@ def sweep(jacobian: Jacobian, sizes: Sizes, judge: Judge, columns: range) -> Ver
     for verdict in islice(failures, _MOST_UNDECIDED):
         if verdict.is_bug:  # it outranks a kink that came before it
             return verdict
-        undecided = undecided or verdict
+        undecided = min(undecided or verdict, verdict, key=lambda each: each.rank)
     # One-hot vectors gave the entries. A dense one, as in training, must agree with them.
     summed, span = jacobian.times(analytical, vector, columns)
     whole, count = product[span.start : span.stop], len(jacobian.span(columns))

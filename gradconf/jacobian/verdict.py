@@ -22,6 +22,7 @@ class Shown(Enum):
     WRONG = "wrong at an entry, or in a region"
     NONLINEAR = "not linear in its vector, so no Jacobian at all"
     KINK = "not differentiable at the inputs"
+    DISPUTED = "different, though rounding in autograd or a staircase may be the reason"
     IMPRECISE = "hidden by noise"
     NOT_FINITE = "without a finite value"
     TOO_LARGE = "in need of more work than is allowed"

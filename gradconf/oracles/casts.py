@@ -18,7 +18,9 @@ from gradconf.function.draws import Draws
 from gradconf.function.space import largest
 from gradconf.function.subject import Subject
 
-_SHAKES = 2  # in a sum, the effects of one shake cancel too often
+# In roundings. In a sum the effects of one shake cancel too often. A term as flat as a sigmoid may
+# round both away, and only then is it worth risking that a harder one flips a comparison.
+_SHAKES, _HARD_SHAKE = (1, 1), 16
 _roundoff = cache(lambda dtype: torch.finfo(dtype).eps if _is_float(dtype) else 0.0)
 
 
@@ -36,11 +38,13 @@ class InnerRounding(NamedTuple):
 class CastWatcher(TorchFunctionMode):
     """Lists the operations that round to fewer digits than `dtype` has, or shakes given ones."""
 
-    def __init__(self, dtype: torch.dtype, shaken: Sequence[Cast] = (), stream: int = 0) -> None:
+    def __init__(
+        self, dtype: torch.dtype, shaken: Sequence[Cast] = (), stream: int = 0, force: int = 1
+    ) -> None:
         super().__init__()
         self.casts: list[Cast] = []
         self._own = _roundoff(dtype)
-        self._shaken = {cast.number: _roundoff(cast.dtype) for cast in shaken}
+        self._shaken = {cast.number: (_roundoff(cast.dtype), force) for cast in shaken}
         self._stream = stream
         self._count = 0
 
@@ -49,7 +53,7 @@ class CastWatcher(TorchFunctionMode):
     ) -> Any:
         number = self._count = self._count + 1
         if number in self._shaken:
-            args = [self._shake(each, self._shaken[number], number) for each in args]
+            args = [self._shake(each, *self._shaken[number], number) for each in args]
         result = func(*args, **(kwargs or {}))
         target = args[0] if func is Tensor.__setitem__ else result
         target = target[0] if isinstance(target, tuple) and target else target
@@ -60,11 +64,11 @@ class CastWatcher(TorchFunctionMode):
                 self.casts.append(Cast(number, target.dtype, total))
         return result
 
-    def _shake(self, given: Any, roundoff: float, number: int) -> Any:
+    def _shake(self, given: Any, roundoff: float, force: int, number: int) -> Any:
         if not _is_wider(given, roundoff):
             return given
         draws = Draws(given.device, stream=self._stream + number).vector(given.numel())
-        return given * (1 + roundoff * draws.view(given.shape)).to(given.real.dtype)
+        return given * (1 + force * roundoff * draws.view(given.shape)).to(given.real.dtype)
 
     @contextmanager
     def watching(self) -> Iterator[None]:
@@ -83,8 +87,11 @@ def inner_rounding(subject: Subject, direction: Tensor, reach: float) -> InnerRo
     moving = [cast for cast in here.casts if cast not in there.casts]
     if not moving:
         return None
-    shaken = [watched(0, CastWatcher(subject.dtype, moving, n)) for n in range(_SHAKES)]
-    noise = torch.stack(shaken).sub_(value).abs_().nan_to_num_(0, 0, 0).amax(0)
+    noise = torch.zeros_like(value)
+    for stream, force in enumerate((*_SHAKES, _HARD_SHAKE)):
+        if force != _HARD_SHAKE or not noise.any():
+            moved = watched(0, CastWatcher(subject.dtype, moving, stream, force))
+            noise = noise.maximum(moved.sub_(value).abs_().nan_to_num_(0, 0, 0).div_(force))
     dtype = max((cast.dtype for cast in moving), key=_roundoff)
     # A shake that is itself rounded away leaves a row still, though the row is rounded too.
     own = value.abs().nan_to_num_(0, 0, 0).mul_(_roundoff(dtype)).clamp_(max=largest(noise))

@@ -5,7 +5,7 @@ ends disagree, the smaller steps are right, unless the row is a staircase: a rou
 bisection stands still between its jumps, and only the larger steps see its slope.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from math import inf, nan
 from typing import NamedTuple
 
@@ -23,7 +23,7 @@ _STILL_NOISE = 8
 # A sort's slope beyond a kink equals that before it within 1/128 by chance in about one row of
 # 150. Three reaches in a row make that one in three million.
 CLEAR_AMONG_MANY, _REACHES = 128, 3
-_CLEAR_ALONE = 8  # for one entry, where curvature at a wide reach is the greater risk
+_CLEAR_ALONE = 8  # for one entry: a secant this much nearer to one slope than the other is is on it
 _INSIDE_A_STAIR = 256  # a clean window may end just short of a jump, so measure well inside it
 _UNDER_A_STAIR = 2.0**-30  # a 32nd of the narrowest stair that a single difference could fit on
 
@@ -32,7 +32,7 @@ Aim = Callable[[Estimate], Tensor]  # the error that is small enough, for each r
 
 class Measured(NamedTuple):
     estimate: Estimate
-    has_jumps: bool
+    on_stairs: Tensor  # for each row
 
 
 def fixed_aim(error: float) -> Aim:
@@ -43,31 +43,34 @@ def measure(line: Line, aim: Aim, rows: Tensor | None = None) -> Measured:
     __tracebackhide__ = True
     first = line.window(line.first, EVERY_ROW if rows is None else rows)
     if (first.error <= aim(first)).all():
-        return Measured(first, False)
+        return Measured(first, torch.zeros_like(first.error, dtype=torch.bool))
     rows = torch.arange(len(first.slope), device=first.slope.device) if rows is None else rows
     coarse, wanted = _climb(line, aim, rows, first)
     fine, lowest = _descend(line, wanted, rows, first, coarse.error)
     best = fine.where((fine.error < coarse.error) | _conflict(fine, coarse), coarse)
     below = ((fine.error < first.error) & (fine.error < coarse.error)).nonzero()[:, 0]
     stairs = below[_on_a_staircase(line, fine.of(below), rows[below], lowest)]
-    best.slope[stairs], best.error[stairs] = coarse.of(stairs)
-    return Measured(best, bool(len(stairs)))
+    on_stairs = torch.zeros_like(rows, dtype=torch.bool)
+    if len(stairs):
+        best.slope[stairs], best.error[stairs] = _over_many_stairs(line, rows[stairs], line.first)
+        on_stairs[stairs] = True
+    return Measured(best, on_stairs)
 
 
 def over_the_stairs(line: Line, row: Tensor, near: Estimate) -> Estimate | None:
     """The slope of one row at larger steps, if `near` is only that of one stair."""
     __tracebackhide__ = True
-    best, reach, has_jumped = None, line.first, False
-    tiny = line.first / _INSIDE_A_STAIR
-    while reach <= line.widest:
+    errors: dict[float, Tensor] = {}
+    for reach in _upward(line, line.first):
         window = line.window(reach, row)
-        if best is not None:
-            best = best.or_better(window)
-        else:
-            has_jumped = has_jumped or bool(line.jumps(near, reach, tiny, row, _CLEAR_ALONE))
-            best = window if has_jumped and _conflict(window, near) else None
-        reach *= RUNG
-    return best
+        errors[reach] = window.error
+        if _conflict(window, near):
+            # The first jump is best seen at the first reach that is not clean.
+            gap = (window.slope - near.slope).abs()
+            rough = next((each for each in errors if MARGIN * errors[each] >= gap), reach)
+            is_torn = line.is_torn(float(near.slope), float(gap), rough, row)
+            return _over_many_stairs(line, row, rough) if is_torn else None
+    return None
 
 
 def has_jumps(line: Line, reach: float, least: float) -> bool:
@@ -77,6 +80,24 @@ def has_jumps(line: Line, reach: float, least: float) -> bool:
     slope = line.changes([tiny], EVERY_ROW)[0].div_(tiny)
     near = Estimate(slope, torch.full_like(slope, least / MARGIN))
     return bool(line.jumps(near, reach, tiny, EVERY_ROW, CLEAR_AMONG_MANY).any())
+
+
+def _upward(line: Line, reach: float) -> Iterator[float]:
+    yield reach
+    while reach < line.widest:
+        yield (reach := min(reach * RUNG, line.widest))
+
+
+def _over_many_stairs(line: Line, rows: Tensor, start: float) -> Estimate:
+    """The best estimate above a reach that shows jumps, whose height may only then be known."""
+    __tracebackhide__ = True
+    best = line.window(start, rows)
+    loudest, best = best.error * start, best._replace(error=best.error + inf)
+    for reach in _upward(line, min(start * RUNG, line.widest)):
+        window = line.window(reach, rows)
+        loudest = loudest.maximum(window.error * reach)
+        best = best.or_better(Estimate(window.slope, loudest / reach))
+    return best
 
 
 def _conflict(first: Estimate, second: Estimate) -> Tensor:

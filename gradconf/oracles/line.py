@@ -16,6 +16,7 @@ EVERY_ROW = slice(None)
 _FEWEST_SPACINGS = 4  # a step of fewer spacings of its input is mostly rounding
 _FINEST_AT_ZERO = 2.0**-50  # zero has no spacing; this is the finest step that one has
 _KEPT_VALUES = 2**23  # of changes held for reuse; beyond it only the last window's stay
+_SHEER = 64  # times its slopes, a function that rises so fast over a stretch has jumped
 _GROWTH = 16  # between the steps at which a slope is seen to diverge; a root's grows fourfold
 
 
@@ -105,6 +106,24 @@ class Line:
         doubt = ((ends - before) / tiny - near.slope).abs_() * clear
         doubt += MARGIN * (near.error + self.rounding(rows) / tiny)
         return added.where(doubt < added.abs(), 0)
+
+    def is_torn(self, slope: float, gap: float, reach: float, row: Tensor) -> bool:
+        """Whether halving leads to a jump in one row, which adds about `gap` to its `slope`."""
+        __tracebackhide__ = True
+
+        def surplus(ends: tuple[float, float]) -> float:
+            low, high = self.changes(ends, row)[:, 0].tolist()
+            return abs(high - low - slope * (ends[1] - ends[0]))
+
+        low, high, noise = min(self.stencil.sides[-1], 0) * reach, reach, float(self.rounding(row))
+        while high - low > _GROWTH * self.finest:
+            middle = (low + high) / 2
+            low, high = max((low, middle), (middle, high), key=surplus)
+            if not (height := surplus((low, high))) > _GROWTH * noise:
+                return False
+            if height > _SHEER * (abs(slope) + gap) * (high - low):
+                return True
+        return False
 
     def breaks(self, rows: Rows) -> Tensor:
         """The rows with a jump, a pole or the end of the domain at the inputs, on this side."""

@@ -22,7 +22,7 @@ class Estimate(NamedTuple):
     def or_better(self, other: "Estimate") -> "Estimate":
         return self.where(self.error <= other.error, other)
 
-    def of(self, rows: Tensor | slice) -> "Estimate":
+    def of(self, rows: Tensor | slice | int) -> "Estimate":
         return Estimate(self.slope[rows], self.error[rows])
 
 

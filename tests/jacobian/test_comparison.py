@@ -1,6 +1,5 @@
 import io
 import itertools
-import math
 import random
 
 import pytest
@@ -8,15 +7,16 @@ import torch
 
 import gradconf
 from gradconf import gradcheck, gradgradcheck
-from gradconf.function.draws import Draws
-from gradconf.jacobian import bound, progress
+from gradconf.jacobian import progress
 from tests.benchmarks.faults import KINDS, plant
 from tests.benchmarks.workloads import WORKLOADS
 from tests.functions import (
     counting,
     custom,
+    decided,
     failure_of,
     leaf,
+    leaf_of,
     scaled_gradient,
     sine,
     with_entries,
@@ -123,23 +123,117 @@ def test_a_shortcut_for_zeros_is_reached(size, mode):
     assert (error.check, error.cause) == (mode, "wrong_gradient")
 
 
-def test_an_error_within_rtol_passes_but_hides_no_fault():
-    def rough(x):
-        return scaled_gradient(x, 1.0005).sin()
+def _rough(x):
+    """Its gradient is off by up to half of rtol, and by another share in each entry."""
+    return scaled_gradient(x, 1 + 5e-4 * (7 * x.detach()).sin()).sin()
 
-    assert gradcheck(rough, leaf(200))
-    error = failure_of(with_entries(rough, {(3, 150): 3e-5}), leaf(200))
+
+def _in_float32(x):
+    return custom(torch.clone, lambda x, g: g.float().double())(x).sin()
+
+
+ROUTES = {
+    "smooth": (sine, 50, "probes", "PROVEN", 4),
+    "smooth and large": (sine, 100_000, "probes", "PROVEN", 12),
+    "large values": (lambda x: x.sin() + 1e2, 3000, "probes", "PROVEN", 16),
+    "cancelling terms": (lambda x: x.sin() + 1e3 - 1e3, 3000, "probes", "PROVEN", 16),
+    "curved": (lambda x: (100 * x).sin(), 3000, "probes", "PROVEN", 20),
+    "some kinks": (
+        lambda x: (x * 1e2).remainder(1).sub(0.5).abs() / 1e2,
+        3000,
+        "probes",
+        "PROVEN",
+        40,
+    ),
+    "mean loss": (lambda x: x.square().mean(), 100_000, "probes", "PROVEN", 28),
+    "one element": (sine, 1, "the full Jacobian", "PROVEN", 2),
+    "one factor": (
+        lambda x: scaled_gradient(x, 1.0005).sin(),
+        20_000,
+        "probes within the tolerance",
+        "PROVEN",
+        16,
+    ),
+    "rounded gradient of a loss": (
+        lambda x: _in_float32(x).sum(),
+        20_000,
+        "probes within the tolerance",
+        "PROVEN",
+        100,
+    ),
+    "rounded gradient": (_in_float32, 20_000, "groups of inputs", "WITHIN_NOISE", 300),
+    "loud": (lambda x: 1e9 * x.sin(), 20_000, "groups of inputs", "WITHIN_NOISE", 150),
+    "loud and small": (lambda x: 1e9 * x.sin(), 400, "the full Jacobian", "PROVEN", 1000),
+    "rough": (_rough, 40, "the full Jacobian", "PROVEN", 110),
+    "rough and large": (_rough, 20_000, "ladders of steps", "TOO_LARGE", 600),
+    "no elements": (sine, 0, "no entries", "PROVEN", 0),
+}
+
+
+@pytest.mark.parametrize("name", ROUTES)
+def test_which_route_decides_and_at_what_cost(name):
+    func, size, route, shown, most = ROUTES[name]
+    verdict = decided(func, leaf(size))
+    assert (verdict.route, verdict.shown.name) == (route, shown)
+    assert verdict.evaluations <= most
+
+
+def test_ladders_prove_what_no_single_step_suits():
+    x = leaf(600).detach()
+    x[0] = 0.5 + 1e-10
+    verdict = decided(lambda x: (x - 0.5).abs(), x.requires_grad_())
+    assert (verdict.route, verdict.shown.name) == ("ladders of steps", "PROVEN")
+    assert verdict.evaluations < 300
+
+
+def test_a_well_resolved_float32_function_needs_no_groups():
+    verdict = decided(sine, leaf(500, dtype=torch.float32))
+    assert (verdict.route, verdict.shown.name) == ("ladders of steps", "WITHIN_NOISE")
+    assert verdict.evaluations <= 45
+
+
+@pytest.mark.parametrize("func", [_rough, lambda x: scaled_gradient(x, 1.0005).sin()])
+@pytest.mark.parametrize("fast_mode", [False, True])
+def test_an_error_within_rtol_passes_but_hides_no_fault(func, fast_mode):
+    assert gradcheck(func, leaf(200), fast_mode=fast_mode)
+    error = failure_of(with_entries(func, {(3, 150): 3e-5}), leaf(200), fast_mode=fast_mode)
     assert (error.output_index, error.input_index) == ((3,), (150,))
 
 
-def test_an_undecided_check_past_the_limit_is_refused_even_without_raising():
-    def rough(x):
-        return scaled_gradient(x, 1.0005).sin()
+def test_weights_from_the_tolerance_hide_no_fault():
+    x = leaf(20_000)
+    column = int(x.detach().cos().argmax())
+    faulty = with_entries(lambda x: _in_float32(x).sum(0, keepdim=True), {(0, column): 2.1e-3})
+    assert failure_of(faulty, x).input_index == (column,)
 
-    error = failure_of(rough, leaf(20_000), raise_exception=False)
+
+def test_an_undecided_check_past_a_limit_is_refused_even_without_raising():
+    error = failure_of(_rough, leaf(20_000), raise_exception=False)
     assert error.cause == "too_large"
     assert "400,000,000" in str(error) and "max_jacobian_entries=67,108,864" in str(error)
-    assert gradcheck(rough, leaf(20_000), fast_mode=True)
+    assert gradcheck(_rough, leaf(20_000), fast_mode=True)
+    loss = counting(lambda x: _rough(x).sum())
+    assert "max_passes=65,536" in str(failure_of(loss, leaf(40_000)))
+    assert loss.calls < 1500
+    assert failure_of(_rough, leaf(40), max_passes=100).cause == "too_large"
+
+
+def test_fast_mode_builds_no_large_jacobian():
+    assert decided(_rough, leaf(2000), fast_mode=True).evaluations < 600
+
+
+@pytest.mark.parametrize("mode", [{}, {"check_backward_ad": False}])
+@pytest.mark.parametrize("dtype", [torch.float64, torch.float32])
+def test_outputs_that_are_a_constant_infinity_are_left_out(dtype, mode):
+    mask = torch.zeros(4, 6, dtype=dtype).masked_fill(torch.eye(4, 6).bool(), -torch.inf)
+    x = leaf(4, 6, dtype=dtype)
+    assert gradcheck(lambda x: x.sin() + mask, x, **mode)
+    error = failure_of(lambda x: scaled_gradient(x, 1.1).sin() + mask, x, **mode)
+    assert error.cause == "wrong_gradient"
+    pole = x[0, 0].item()
+    for func in (lambda x: x + torch.inf, lambda x: (x - pole).reciprocal()):
+        assert failure_of(func, x, **mode).cause == "precision"
+    assert failure_of(lambda x: x.exp() * x, leaf_of([1, 1000], dtype)).cause == "precision"
 
 
 def test_fast_mode_sees_a_zero_gradient_on_a_large_tensor():
@@ -175,54 +269,8 @@ def test_a_long_fallback_shows_progress_only_on_a_terminal(monkeypatch):
         stream = io.StringIO()
         stream.isatty = lambda answer=is_terminal: answer
         monkeypatch.setattr("sys.stderr", stream)
-        gradcheck(lambda x: scaled_gradient(x, 1.0005), leaf(40))
+        gradcheck(_rough, leaf(40))
         assert ("full Jacobian" in stream.getvalue()) == is_terminal
-
-
-def test_probe_values_have_random_signs_and_stay_clear_of_zero():
-    values = Draws(torch.device("cpu")).vector(400_000)
-    assert values.abs().min() >= 0.5 and values.abs().max() <= 1
-    assert abs(values.mean()) < 0.005 and abs(values.abs().mean() - 0.75) < 0.002
-
-
-CANCELLING = {
-    "pair in a row": [[1, -1]],
-    "pair in a column": [[1], [-1]],
-    "checkerboard": [[1, -1], [-1, 1]],
-    "antisymmetric": [[0, 1], [-1, 0]],
-    "diagonal": [[1, 0], [0, -1]],
-    "small helpers": [[1, 0.5, 0.5], [-1, -0.5, -0.5]],
-}
-
-
-@pytest.mark.parametrize("name", CANCELLING)
-def test_one_probe_misses_cancelling_errors_no_more_often_than_the_bound(name):
-    errors, trials = torch.tensor(CANCELLING[name], dtype=torch.float64), 400_000
-    draws = Draws(torch.device("cpu"))
-    v, u = (draws.vector(trials * side).view(trials, side) for side in errors.shape)
-    residuals = ((v @ errors) * u).sum(1).abs()
-    for residual in (0, 1e-4, 1e-3, 1e-2, 0.1):
-        assert (residuals <= residual).double().mean() <= bound.chance(residual, 1.0)
-
-
-def test_stopping_early_keeps_the_miss_rate(monkeypatch):
-    """Chances are uniform at worst. A rate that a simulation can see stands in for 1e-6."""
-    monkeypatch.setattr(bound, "MISS", 0.02)
-    generator, misses = random.Random(0), 0
-    for _ in range(3000):
-        evidence = bound.Evidence()
-        for _ in range(12):
-            evidence.add(generator.random())
-        misses += evidence.is_enough
-    assert 0 < misses <= 0.02 * 3000
-
-
-def test_two_quiet_probes_are_enough_and_one_never_is():
-    evidence = bound.Evidence()
-    for expected in (False, True):
-        evidence.add(bound.chance(1e-11, 1e-5))
-        assert evidence.is_enough == expected
-    assert bound.chance(math.nan, 1e-5) == bound.chance(0, 0) == 1
 
 
 @pytest.mark.parametrize("seed", range(40))

@@ -28,7 +28,7 @@ def _among(size, *values, dtype=torch.float64):
         (torch.sqrt, [0.0], "kink"),
         (torch.log, [-1.0], "precision"),
         (torch.reciprocal, [0.0], "precision"),
-        (lambda x: x.float().sin().double(), [0.3], "precision"),
+        (lambda x: x.bfloat16().sin().double(), [0.3], "precision"),
         (lambda x: x + 1e15, [0.3], "precision"),
         (lambda x: torch.where(x > 0, x.sqrt(), 0), [-1.0], None),
     ],
@@ -165,7 +165,8 @@ def test_autograds_own_rounding_is_not_called_wrong():
 def test_a_value_that_the_user_set_is_never_loosened():
     x = leaf(20, dtype=torch.float32)
     assert failure_of(torch.exp, x, atol=1e-9, rtol=1e-9).cause == "precision"
-    assert failure_of(torch.exp, x, eps=1e-6).cause == "precision"
+    assert "eps=1e-06" in str(failure_of(torch.exp, x, eps=1e-6))
+    assert not gradcheck(lambda x: x + 0.03 * x.detach(), x, atol=0.02, raise_exception=False)
     assert gradcheck(torch.exp, x, eps=1e-3, atol=1e-2)
     assert not gradcheck(lambda x: scaled_gradient(x, 1 + 1e-7), leaf(50), **TIGHT)
 

@@ -1,0 +1,91 @@
+"""The scale of a gradient hides no gross fault, and a looser tolerance loses no pass."""
+
+import pytest
+import torch
+
+from gradconf import gradcheck
+from tests.functions import counting, decided, failure_of, leaf, scaled_gradient, with_entries
+
+MODES = [{}, {"check_backward_ad": False}, {"fast_mode": True}]
+
+
+@pytest.mark.parametrize("options", MODES)
+@pytest.mark.parametrize("dtype", [torch.float64, torch.float32])
+@pytest.mark.parametrize("scale", [1e-9, 1e-4, 1e9])
+@pytest.mark.parametrize("reduce", [torch.clone, torch.mean])
+def test_scaling_changes_no_verdict(reduce, scale, dtype, options):
+    x, factors = leaf(40, dtype=dtype), torch.ones(40, dtype=dtype)
+    factors[-5:] = 1.05
+    assert gradcheck(lambda x: scale * reduce(x.sin()), x, **options)
+    error = failure_of(lambda x: scale * reduce(scaled_gradient(x, factors).sin()), x, **options)
+    assert error.cause == "wrong_gradient"
+
+
+@pytest.mark.parametrize("options", MODES)
+@pytest.mark.parametrize("scale", [1, 1e-8])
+@pytest.mark.parametrize("share", [1e-3, 2e-6])
+def test_a_faint_input_or_output_is_held_to_its_own_size(share, scale, options):
+    inputs = (leaf(30), leaf(30, seed=1))
+    for func in (
+        lambda a, b: scale * (a.sin() + share * b.detach().sin()),
+        lambda a, b: scale * (a.sin() + share * scaled_gradient(b, 2).sin()),
+        lambda a, b: (scale * a.sin(), scale * share**2 * scaled_gradient(b, 2).sin()),
+    ):
+        assert failure_of(func, inputs, **options).input == "inputs[1]"
+
+
+def test_what_is_left_to_torchs_rule():
+    inputs = (leaf(30), leaf(30, seed=1))
+    assert gradcheck(lambda a, b: a.sin() + 2e-8 * b.detach(), inputs)
+    assert gradcheck(lambda a, b: 1 + 2e-10 * scaled_gradient(a, 2), inputs)
+    assert not gradcheck(
+        lambda a, b: 1 + 3e-8 * scaled_gradient(a, 2), inputs, raise_exception=False
+    )
+    assert gradcheck(lambda a, b: 1e-6 * scaled_gradient(a, 1.005).sin(), inputs)
+    assert gradcheck(lambda a, b: 1e-6 * scaled_gradient(a, 2).sin(), inputs, atol=1e-5)
+    assert gradcheck(with_entries(lambda a: 1e-3 * a.sin(), {(0, 1): 2e-7}), inputs[0])
+    assert failure_of(with_entries(lambda a: 1e-3 * a.sin(), {(0, 1): 3e-6}), inputs[0])
+
+
+@pytest.mark.parametrize("dtype", [torch.float64, torch.float32])
+@pytest.mark.parametrize(
+    "func",
+    [
+        lambda x: x.softmax(0).sum(),
+        lambda x: (x - x.mean()).sum(),
+        lambda x: x / x,
+        lambda x: (x * 0.3 - 36.5).exp().add(1).log(),
+    ],
+)
+def test_the_rounding_left_in_a_constant_function_is_no_gradient(func, dtype):
+    assert gradcheck(func, leaf(12, dtype=dtype))
+
+
+def test_a_gradient_of_a_tiny_constant_is_wrong():
+    def straight_through(x):
+        return 1e-8 * (x + (x.round() - x).detach())
+
+    assert failure_of(straight_through, leaf(12)).cause == "wrong_gradient"
+
+
+def test_a_mean_loss_without_a_gradient_fails_soon():
+    loss = counting(lambda x: scaled_gradient(x, 0).square().mean())
+    assert failure_of(loss, leaf(500, 1000)).cause == "wrong_gradient"
+    assert loss.calls < 400
+
+
+@pytest.mark.parametrize("looser", [{"atol": 1e-5}, {"atol": 2e-5}, {"rtol": 2e-3}, {"rtol": 0.1}])
+@pytest.mark.parametrize("size", [5, 3000])
+@pytest.mark.parametrize(
+    "func", [torch.exp, lambda x: x.cumsum(0), lambda x: x.square().mean(), lambda x: x.sin() + 100]
+)
+def test_a_looser_tolerance_loses_no_pass(func, size, looser):
+    x = leaf(size, dtype=torch.float32)
+    assert gradcheck(func, x)
+    verdict = decided(func, x, **looser)
+    assert verdict.passed and verdict.evaluations < 300
+
+
+def test_a_loud_function_is_held_to_what_float64_can_show():
+    matrix = leaf(6, 6).detach().triu()
+    assert gradcheck(lambda x: 1e12 * ((matrix @ x + x.sum()) - x.sum()), leaf(6))

@@ -1,0 +1,100 @@
+"""Staircases, kinks and noise."""
+
+import pytest
+import torch
+
+from gradconf import gradcheck
+from tests.functions import decided, failure_of, leaf, leaf_of, scaled_gradient, with_entries
+
+
+def cube_root(a, steps):
+    low, high = torch.zeros_like(a), torch.full_like(a, 3.7)
+    for _ in range(steps):
+        middle = (low + high) / 2
+        low, high = (
+            torch.where(middle**3 < a, middle, low),
+            torch.where(middle**3 < a, high, middle),
+        )
+    return low
+
+
+def _positive(size, seed=0):
+    return (leaf(size, seed=seed).detach().abs() + 1.5).requires_grad_()
+
+
+@pytest.mark.parametrize("seed", range(2))
+@pytest.mark.parametrize("size", [1, 6])
+@pytest.mark.parametrize("steps", [21, 24, 27, 32, 40])
+def test_a_bisection_has_the_slope_of_its_large_steps(steps, size, seed):
+    def right(a):
+        root = cube_root(a.detach(), steps)
+        return a * (root + (a - a.detach()) / (3 * root**2))
+
+    a = _positive(size, seed)
+    error = failure_of(lambda a: a * cube_root(a.detach(), steps), a)
+    assert error.cause == "wrong_gradient" or (steps <= 24 and error.cause == "precision")
+    assert gradcheck(right, a)
+
+
+def test_precision_blames_an_iteration_where_no_cast_is():
+    def noisy(a):
+        return a.sin() + 1e-3 * (1e15 * a.detach()).sin()
+
+    error = failure_of(noisy, leaf(3))
+    assert error.cause == "precision" and "iteration" in str(error)
+
+
+@pytest.mark.parametrize("size", [5, 300, 5000])
+def test_wide_stairs_are_meant(size):
+    assert gradcheck(lambda x: x * x.round(decimals=3), leaf(size))
+    assert not decided(lambda x: x.round(decimals=3), leaf(size, dtype=torch.float32)).is_bug
+
+
+def test_wide_stairs_pass_in_single_precision():
+    assert gradcheck(lambda x: (x * 100).floor(), leaf(5, dtype=torch.float32))
+
+
+@pytest.mark.parametrize("distance", [1e-7, -1e-9])
+def test_one_jump_nearby_is_no_staircase(distance):
+    x = leaf_of([2 + distance, 0.3, 0.4, 0.6])
+    assert gradcheck(lambda x: x * x.floor(), x)
+    assert failure_of(lambda x: scaled_gradient(x, 2) * x.floor(), x).cause == "wrong_gradient"
+
+
+@pytest.mark.parametrize("frequency", [1e4, 1e7])
+def test_a_fine_smooth_term_is_no_staircase(frequency):
+    def wave(x):
+        return (frequency * x).sin() / frequency
+
+    assert gradcheck(lambda x: x + wave(x), leaf(6))
+    if frequency < 1e6:  # else it is no more than noise
+        assert failure_of(lambda x: x + wave(x.detach()), leaf(6)).cause == "wrong_gradient"
+
+
+def test_crowded_kinks_are_no_staircase():
+    x = (leaf(3000).detach() * 1e-3 + 0.5).requires_grad_()
+    assert gradcheck(lambda x: x.sort().values, x, max_jacobian_entries=0)
+    error = failure_of(lambda x: scaled_gradient(x, 0).sort().values, x, max_jacobian_entries=0)
+    assert error.cause == "wrong_gradient"
+
+
+@pytest.mark.parametrize("size", [4, 3000])
+def test_a_kink_inside_the_first_step_from_one_side(size):
+    x = leaf(size, dtype=torch.float32).detach() / 100
+    x[0] = 0.01 - 1e-6
+    assert gradcheck(lambda x: (x - 0.01).relu(), x.requires_grad_(), max_jacobian_entries=0)
+
+
+@pytest.mark.parametrize("dtype", [torch.float64, torch.float32])
+def test_the_mean_of_two_slopes_passes_as_in_torch(dtype):
+    x = leaf_of([0.0, 1, -2], dtype)
+    assert gradcheck(torch.abs, x) and gradcheck(lambda x: x + (x == 1), x)
+    assert failure_of(with_entries(torch.abs, {(0, 0): 0.5}), x).cause == "kink"
+
+
+@pytest.mark.parametrize("scale", [1e-6, 1e6])
+@pytest.mark.parametrize("dtype", [torch.float64, torch.float32])
+def test_inputs_of_any_size(dtype, scale):
+    x = (_positive(20).detach() * scale).to(dtype).requires_grad_()
+    assert gradcheck(torch.log, x)
+    assert failure_of(lambda x: scaled_gradient(x, 1.1).log(), x).cause == "wrong_gradient"
