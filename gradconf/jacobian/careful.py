@@ -40,12 +40,7 @@ class Measurements:
         self._draws = Draws(differences.subject.inputs.device, stream=7)
         self._kept: dict[tuple[bool, int], tuple[Line, Estimate]] = {}
         self.slopes = [0.0] * len(differences.subject.outputs.parts)  # typical, for each output
-
-    @property
-    def steepest(self) -> Tensor:
-        """For each row, the largest slope that stood clear of its error."""
-        slopes = [clear_slopes(self._differences, each).abs_() for _, each in self._kept.values()]
-        return torch.stack(slopes).amax(0)
+        self.steepest = differences.subject.outputs.zeros()  # of each row's clear slopes
 
     def turns(self) -> Iterator[bool]:
         """Whether the inputs move to one side: those that are near an edge do, on their own."""
@@ -72,6 +67,7 @@ class Measurements:
         if number < ROUNDS:
             self._kept[one_sided, number] = found
             self.slopes = [*map(max, self.slopes, typical_slopes(differences, found[1]))]
+            self.steepest = self.steepest.maximum(clear_slopes(differences, found[1]).abs_())
         return found
 
     def clean_side(self, line: Line, only: Tensor) -> Estimate:
@@ -154,6 +150,10 @@ class CarefulProbes:
                 return False
         return proven
 
+    def search_again(self) -> None:
+        """Where dense directions led nowhere, one along the gradient may confirm a fault."""
+        self._searches = min(self._searches, 1)
+
     def judge_the_noise(self) -> None:
         __tracebackhide__ = True
         if self._noisiest is not None and not self.found_a_bug:
@@ -170,7 +170,7 @@ class CarefulProbes:
                 worst = max(worst, residual.size)
                 if not _is_noise(residual):
                     row = self._follow(line, probe, residual)
-                    if self.found_a_bug or self.unexplained:
+                    if self.found_a_bug or (self.unexplained and row is None):
                         return inf
                     if row is not None:
                         usable[row], worst = False, inf
@@ -188,7 +188,8 @@ class CarefulProbes:
             size = size._replace(typical=typical_entry(norm, part.size, len(self._columns)))
             atol = self._tolerance.atol_for(size, differences.own.roundoff)
             if not differences.precision.is_double:
-                atol = RESOLVED * size.typical or atol
+                atol = RESOLVED * min(size.typical, 1) or atol  # else loud rows would drown faint
+                atol = min(atol, self._tolerance.atol or atol) if self._tolerance.is_tight else atol
             elif self._tolerance.follows_scale and size.typical:
                 atol = min(atol, self._tolerance.atol * size.typical)
             units.append(subject.smallest_fault(atol) or torch.finfo(torch.float32).tiny)
@@ -199,7 +200,7 @@ class CarefulProbes:
         evidence = Evidence("ladders of steps")
         chances: list[float] = []
         least = self.errors + inf
-        unseen, is_idle = least == inf, False
+        unseen, disputed, is_idle = least == inf, least < inf, False
         for number in range(_MOST_ROUNDS):
             promising = insist and sum(chances) <= _PROMISING * len(chances)
             everything = number < ROUNDS or promising
@@ -210,6 +211,7 @@ class CarefulProbes:
             )
             usable = self._resolved(estimate)
             is_whole = bool(usable.all())
+            disputed |= usable  # until they are seen to agree
             worst = self.compare(line, estimate, usable)
             if self.found_a_bug or self.unexplained:
                 return False
@@ -220,7 +222,9 @@ class CarefulProbes:
             evidence.add(chances[-1])
             if evidence.is_enough and self._differences.precision.is_double:
                 return True
-        if unseen.any():
+        if (unseen & disputed).any():
+            self.unexplained = True
+        elif unseen.any():
             self._last_look(one_sided, unseen, least)
         self.errors = self.errors.maximum(least)
         return False
@@ -231,8 +235,9 @@ class CarefulProbes:
         line, estimate = self.measurements.get(one_sided, 0, None)
         self._noisiest = self._noisiest or (int(least.masked_fill(~unseen, -1).argmax()), line)
         # Noise that keeps a row from passing may still let a gross fault show.
+        before = self.unexplained
         self.compare(line, estimate, unseen & (estimate.error < inf))
-        self.unexplained = False
+        self.unexplained = before  # their errors may be too rough to hold a residual against them
         if not one_sided and not self.found_a_bug:
             estimate = self.measurements.clean_side(line, unseen)
             usable = self._resolved(estimate)
@@ -248,12 +253,15 @@ class CarefulProbes:
 
     def _probe(self, line: Line, estimate: Estimate, weights: Tensor | None) -> Probe:
         outputs = self._jacobian.subject.outputs
-        typical = for_rows(outputs, self.measurements.slopes)
-        rounding = _SUMS * self._differences.precision.roundoff * (estimate.slope.abs() + typical)
+        rounding = _SUMS * self._differences.precision.roundoff * self._row_sizes(estimate)
         estimate = Estimate(estimate.slope, estimate.error + rounding)
         weights = self._draws.vector(outputs.size) if weights is None else weights
         units = self._units()
         return Probe(line.direction, estimate, for_rows(outputs, units), min(units), weights)
+
+    def _row_sizes(self, estimate: Estimate) -> Tensor:
+        """Along one direction a row's terms may cancel by chance."""
+        return estimate.slope.abs().maximum(self.measurements.steepest)
 
     def _size(self, output: int) -> Size:
         slope = self.measurements.slopes[output]
@@ -277,8 +285,7 @@ class CarefulProbes:
     def _follow(self, line: Line, probe: Probe, residual: Residual) -> int | None:
         """Search a residual. Returns a row that is not wrong, if the others must be tried again."""
         __tracebackhide__ = True
-        slopes = probe.estimate.slope[residual.rows].abs()
-        slopes += for_rows(self._jacobian.subject.outputs, self.measurements.slopes)[residual.rows]
+        slopes = self._row_sizes(probe.estimate)[residual.rows]
         allowed = _APPROXIMATION * slopes
         if self._by_norm:
             allowed += self._tolerance.rtol * slopes
@@ -286,7 +293,7 @@ class CarefulProbes:
         room = float((allowed / probe.unit[residual.rows]).norm()) + self._by_norm
         is_tolerable = residual.size <= SUSPECT * (residual.noise + room)
         if self._searches >= (1 if is_tolerable else _MOST_SEARCHES):
-            self.unexplained = not is_tolerable
+            self.unexplained |= not is_tolerable
             return None
         self._searches += 1
         row = self._search.row_of(probe, residual.rows)

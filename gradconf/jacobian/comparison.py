@@ -6,6 +6,7 @@ from typing import NamedTuple
 import torch
 
 from gradconf.function.once import once
+from gradconf.function.space import largest
 from gradconf.jacobian.careful import CarefulProbes, Measurements
 from gradconf.jacobian.groups import Groups
 from gradconf.jacobian.judge import Judge
@@ -18,14 +19,16 @@ from gradconf.jacobian.sweep import sweep
 from gradconf.jacobian.tolerance import Tolerance
 from gradconf.jacobian.verdict import Entry, Route, Shown, Unresolved, Verdict, Work
 from gradconf.oracles.differences import Differences
+from gradconf.oracles.precision import TORCH_STEP
 
 # Costs, in passes through the function.
 _TWO_PROBES = 9
 _ONE_PROBE = 3
 _ONE_LADDER = 10
 _ONE_SEARCH = 300  # ladders of steps and a search, which may well leave a sweep to do
-_FAST_MODE_SWEEP = 2**10  # about as much as three searches
+_SHORT_SWEEP = 2**10  # about as much as three searches
 _LONG_SWEEP = 2**14  # seconds for a small function; beyond it, a small measured noise is accepted
+_MOST_ROWS = 0.9  # suit torch's step along a dense direction, if only kinks are in its way
 _HEADROOM = 16  # by which a derivative inside a function commonly differs from that of the whole
 _FEW_ROWS = 8  # whose whole rows are computed to weight the inputs
 
@@ -97,7 +100,7 @@ class Comparison:
 
     def _may_sweep(self, jacobian: Jacobian, up_to: float = inf) -> bool:
         work = self.work(jacobian)
-        up_to = min(up_to, _FAST_MODE_SWEEP if self._limits.fast_mode else inf)
+        up_to = min(up_to, _SHORT_SWEEP if self._limits.fast_mode else inf)
         return self.affords(work) and work.passes <= up_to
 
     def _decide(self, jacobian: Jacobian) -> Verdict:
@@ -146,9 +149,7 @@ class Comparison:
 
     def _decide_carefully(self, jacobian: Jacobian) -> Verdict:
         __tracebackhide__ = True
-        own, probes = self._differences.own, self._careful(jacobian)
-        # Noise excuses nothing in float64 while the full Jacobian is quickly built.
-        owes_a_sweep = own.is_double and self._may_sweep(jacobian, _LONG_SWEEP)
+        probes, owes_a_sweep = self._careful(jacobian), self._owes_a_sweep(jacobian)
         if probes.prove(insist=owes_a_sweep and self._differences.precision.is_double):
             return self._if_linear(jacobian, Verdict(Shown.PROVEN, route="ladders of steps"))
         if probes.problem is not None and probes.problem.is_bug:
@@ -167,19 +168,40 @@ class Comparison:
                 return swept
         return self._if_linear(jacobian, verdict)
 
+    def _owes_a_sweep(self, jacobian: Jacobian) -> bool:
+        """Noise excuses nothing while torch's own test would soon decide, or a tight tolerance."""
+        __tracebackhide__ = True
+        differences, tolerance = self._differences, self._tolerance
+        if not (differences.own.is_double or tolerance.is_tight):
+            return False
+        if self._may_sweep(jacobian, _SHORT_SWEEP):
+            return True
+        if not self._may_sweep(jacobian, _LONG_SWEEP):
+            return False
+        if tolerance.is_tight or not differences.precision.is_double:
+            return tolerance.is_tight
+        line, (slope, _) = self._measurements.get(next(self._measurements.turns()), 0, None)
+        step = (differences.eps or TORCH_STEP) / largest(line.direction)
+        distance = (differences.slope(line.direction, (1, -1), step) - slope).abs_()
+        return float((distance <= tolerance.torchs(slope.abs())).double().mean()) >= _MOST_ROWS
+
     def _within_noise(self, jacobian: Jacobian, probes: CarefulProbes) -> Verdict:
         """What can be said without the full Jacobian, once the miss bound is out of reach."""
         __tracebackhide__ = True
         differences, fast_mode = self._differences, self._limits.fast_mode
         groups = Groups(jacobian, probes, self._columns)
-        faint = None if probes.unexplained else groups.examine()
+        faint = groups.examine()
         probes.judge_the_noise()
         problem = probes.problem
         # Where single rows stay under the noise, each input's gradient as a whole may not.
-        accepts_wholes = fast_mode or not differences.own.is_double
+        accepts_wholes = fast_mode or not (differences.own.is_double or self._tolerance.is_tight)
         if problem is not None and problem.shown is not Shown.IMPRECISE:
             verdict = problem
-        elif faint is not None and (probes.unresolved or not differences.precision.is_double):
+        elif (
+            faint is not None
+            and not probes.unexplained
+            and (probes.unresolved or not differences.precision.is_double)
+        ):
             verdict = problem or Verdict(Shown.IMPRECISE, faint)
         elif probes.unexplained or (probes.unresolved and not accepts_wholes):
             too_large = Verdict(Shown.TOO_LARGE, self.work(jacobian))
@@ -234,7 +256,7 @@ class Comparison:
     def _careful(self, jacobian: Jacobian) -> CarefulProbes:
         search = Search(jacobian, self._tolerance, self._sizes)
         by_norm = self._limits.fast_mode or not self._differences.own.is_double
-        by_norm = by_norm and not self._may_sweep(jacobian, _FAST_MODE_SWEEP)
+        by_norm = by_norm and not self._may_sweep(jacobian, _SHORT_SWEEP)
         given = (jacobian, self._tolerance, search, self._measurements, self._columns)
         return CarefulProbes(*given, by_norm=by_norm)
 

@@ -43,6 +43,7 @@ class Groups:
         """Compare along each group that dense probes leave in doubt. Returns one that stays so."""
         __tracebackhide__ = True
         worst = None
+        self._probes.search_again()
         for output, part in enumerate(self._subject.outputs.parts):
             for found in self._of_output(output, part) if part.size else ():
                 worst = found if worst is None or found.share > worst.share else worst

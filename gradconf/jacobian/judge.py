@@ -7,6 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from gradconf.config.fields import DEFAULTS
 from gradconf.function.space import largest
 from gradconf.jacobian.modes import Jacobian
 from gradconf.jacobian.sizes import Sizes
@@ -19,6 +20,7 @@ from gradconf.oracles.stencils import BOTH_SIDES, ONE_SIDE, Estimate
 
 _MOST_ROWS = 2**15  # in one ladder, to bound memory
 _AIM = 1 / 16  # of what is allowed: the error at which an entry's ladder stops
+_EXCUSED = 16  # widths of a corner: several kinks that meet there may leave autograd so far off
 _OTHER_STEPS = (0.71875, 0.546875)  # of few bits, to add exactly, but far from a power of two
 
 
@@ -107,7 +109,8 @@ class Judge:
         matches = modulus(given - found, rows, width) <= allowed
         if differences.inner is not None:
             matches &= (
-                differences.inner.noise[rows, None] / (differences.eps or TORCH_STEP) <= allowed
+                differences.inner.noise[rows, None] / (2 * (differences.eps or TORCH_STEP))
+                <= allowed
             )
         return matches
 
@@ -126,7 +129,9 @@ class Judge:
         )
         has_jumps, best = bool(stairs.any()), both.or_better(left).or_better(right)
         allowed = self._allowed(doubt, best)
-        corner = (left.slope - right.slope).abs() > MARGIN * (left.error + right.error) + allowed
+        # A corner excuses a gradient only as far as it is itself wide.
+        narrowest = allowed.maximum(self._distance(doubt, best).nan_to_num_(posinf=0) / _EXCUSED)
+        corner = (left.slope - right.slope).abs() > MARGIN * (left.error + right.error) + narrowest
         kink = (
             corner | self._breaks(doubt, -1, left, allowed) | self._breaks(doubt, 1, right, allowed)
         )
@@ -281,6 +286,8 @@ class Judge:
         agrees = torch.maximum(distance, error) <= self._tolerance.allowed(magnitude, doubt.atol)
         if agrees.all():
             return agrees
+        if self._tolerance.is_tight:  # no rounding can meet atol=0, but an exact zero does
+            agrees |= (distance == 0) & (error <= DEFAULTS["atol"])
         excused = self._tolerance.excuses(distance, error, magnitude, doubt.size, self._differences)
         self.used_noise |= bool((excused & (error > self._tolerance.torchs(magnitude))).any())
         return agrees | excused
@@ -293,7 +300,8 @@ class Judge:
             # Where nothing moves, large terms may have cancelled exactly, but not in the gradient.
             residue = 10 * OWN_ROUNDING * own.roundoff * (size.typical or 1)
             is_still = self._size(doubt, slopes.slope) <= self._size(doubt, slopes.error)
-            limit += MARGIN * grain.roundoff * size.largest + residue * is_still
+            limit += MARGIN * grain.roundoff * self._sizes.of_rows(doubt.rows)[:, None]
+            limit += residue * is_still
         return (limit < inf) & (self._distance(doubt, slopes) > limit)
 
     def _passes_in_torch(self, doubt: _Doubt) -> Tensor:

@@ -174,8 +174,10 @@ class ByRows(Jacobian):
         while (lowest := float(bands.min())) < inf:
             band = (bands == lowest).nonzero()[:, 0]
             bands[band] = inf
-            wanted = (float(error[band].norm()) / _BLOCK_NOISE) ** 2
-            for rows in band.chunk(ceil(min(max(wanted, 1), _MOST_BLOCKS))):
+            wanted = min(float(error[band].norm()) / _BLOCK_NOISE, _MOST_BLOCKS) ** 2
+            for rows in band.chunk(
+                max(1, ceil(min(wanted, _MOST_BLOCKS, len(band) / _MOST_BLOCKS)))
+            ):
                 size = abs(self.difference(probe, rows, self.apply(self.weights_of(probe, rows))))
                 yield Residual(rows, size, float(error[rows].norm()))
 

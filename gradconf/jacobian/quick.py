@@ -101,8 +101,11 @@ class QuickProbes:
         if not self._run(jacobian, budget, testers, []):
             return False
         cramped = self._differences.room.cramped(self._widest)
-        if cramped is None or not cramped[self._columns.start : self._columns.stop].any():
+        inside = None if cramped is None else cramped[self._columns.start : self._columns.stop]
+        if cramped is None or inside is None or not inside.any():
             return True
+        if inside.all():  # nothing has moved yet, so the scale is not known
+            testers.clear()
         turn = self._second_turn
         if turn is None or turn._only is None or not torch.equal(turn._only, cramped):
             given = (self._differences, self._tolerance, self._columns, self._allowance, cramped)

@@ -26,6 +26,7 @@ class Sizes:
         self.tolerance = tolerance
         self._differences = differences
         self._draws = Draws(differences.subject.inputs.device, stream=6)
+        self._steepest = differences.subject.outputs.zeros()
         self._known: dict[range, list[tuple[float, float]]] = {}
 
     def of(self, output: int, input: int) -> Size:
@@ -47,6 +48,11 @@ class Sizes:
             for output, size in enumerate(self._measured(range(differences.subject.inputs.size)))
         )
 
+    def of_rows(self, rows: Tensor) -> Tensor:
+        __tracebackhide__ = True
+        self._measured(range(self._differences.subject.inputs.size))
+        return self._steepest[rows]
+
     def largest(self) -> float:
         """The steepest slope that stands clear of its error, or zero."""
         __tracebackhide__ = True
@@ -67,6 +73,7 @@ class Sizes:
                     differences, measure(line, aiming(differences, _ROUGHLY)).estimate
                 )
                 slopes *= sqrt(len(columns)) / float(line.direction.norm())
+                self._steepest = self._steepest.maximum(slopes.abs())
                 for output, part in enumerate(outputs.parts):
                     own = outputs.of(part, slopes)
                     norm = _typical(own) * sqrt(own.count_nonzero())
@@ -77,10 +84,10 @@ class Sizes:
 
 
 def value_of(differences: Differences, output: int) -> float:
+    """The slope at which an output would change by all its size over the size of the inputs."""
     outputs = differences.subject.outputs
-    return (
-        largest(outputs.of(outputs.parts[output], differences.spacing)) / differences.own.roundoff
-    )
+    spacing = largest(outputs.of(outputs.parts[output], differences.spacing))
+    return spacing / differences.own.roundoff / differences.input_size
 
 
 def clear_slopes(differences: Differences, estimate: Estimate) -> Tensor:

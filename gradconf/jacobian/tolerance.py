@@ -26,7 +26,7 @@ class Size(NamedTuple):
 
     typical: float
     largest: float  # of any derivative of the output
-    value: float  # the output's largest magnitude
+    value: float  # the output's largest magnitude, over the inputs' if that is more than one
 
 
 class Tolerance(NamedTuple):

@@ -47,6 +47,7 @@ def units_of(
             continue
         size = largest(outputs.of(part, differences.spacing)) / roundoff
         provable = min(_PROVABLE * noise * roundoff * size * sqrt(part.size), SCALED * typical)
+        size /= differences.input_size
         fault = max(SCALED * share * typical, provable, UNFELT * size)
         faults.append(min(atol, fault) if typical else still_atol(atol, size, roundoff))
     least = min(faults)

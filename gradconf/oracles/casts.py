@@ -53,7 +53,7 @@ class CastWatcher(TorchFunctionMode):
     ) -> Any:
         number = self._count = self._count + 1
         if number in self._shaken:
-            args = [self._shake(each, *self._shaken[number], number) for each in args]
+            args = [self._shake(each, *self._shaken[number]) for each in args]
         result = func(*args, **(kwargs or {}))
         target = args[0] if func is Tensor.__setitem__ else result
         target = target[0] if isinstance(target, tuple) and target else target
@@ -64,10 +64,11 @@ class CastWatcher(TorchFunctionMode):
                 self.casts.append(Cast(number, target.dtype, total))
         return result
 
-    def _shake(self, given: Any, roundoff: float, force: int, number: int) -> Any:
+    def _shake(self, given: Any, roundoff: float, force: int) -> Any:
         if not _is_wider(given, roundoff):
             return given
-        draws = Draws(given.device, stream=self._stream + number).vector(given.numel())
+        self._stream += len(_SHAKES) + 1
+        draws = Draws(given.device, stream=self._stream).vector(given.numel())
         return given * (1 + force * roundoff * draws.view(given.shape)).to(given.real.dtype)
 
     @contextmanager

@@ -46,6 +46,10 @@ class Differences:
         return self.subject.value.abs().nan_to_num_(0, 0, 0).mul_(self.own.roundoff)
 
     @once
+    def input_size(self) -> float:
+        return max(1.0, largest(self.subject.point.nan_to_num(0, 0, 0)))
+
+    @once
     def largest_spacing(self) -> Tensor:
         """For each row, that of its output's largest element."""
         outputs = self.subject.outputs

@@ -98,13 +98,14 @@ class Line:
         Past a kink or along a curve the local slope changes as much as the secant does. Only
         jumps change the secant and leave the local slope, which is measured over `tiny`, alone.
         """
-        sides, tiny = self.stencil.sides, max(tiny, self.finest)
+        sides, roundoff = self.stencil.sides, self.differences.own.roundoff
+        tiny = max(tiny, self.finest, _FEWEST_SPACINGS * roundoff * reach)
         signs = near.slope.new_tensor(sides) / len(sides)
         ends = signs @ self.changes([side * reach for side in sides], rows)
         before = signs @ self.changes([side * (reach - tiny) for side in sides], rows)
         added = ends / reach - near.slope
         doubt = ((ends - before) / tiny - near.slope).abs_() * clear
-        doubt += MARGIN * (near.error + self.rounding(rows) / tiny)
+        doubt += MARGIN * (near.error + (self.rounding(rows) + roundoff * ends.abs()) / tiny)
         return added.where(doubt < added.abs(), 0)
 
     def is_torn(self, slope: float, gap: float, reach: float, row: Tensor) -> bool:

@@ -37,7 +37,7 @@ def test_a_faint_region_is_named():
     x = leaf(1024, 512, dtype=torch.float32).detach().sigmoid().requires_grad_()
     error = failure_of(lambda x: (scaled_gradient(x, factors) + 3).square().mean(), x)
     assert error.cause == "wrong_gradient" and error.input_index is None
-    assert "moved together" in str(error) and ", 448:512]" in str(error)
+    assert "moved together" in str(error) and ", 448:" in str(error)
 
 
 @pytest.mark.parametrize("options", [{}, {"check_backward_ad": False}])

@@ -4,7 +4,15 @@ import pytest
 import torch
 
 from gradconf import gradcheck
-from tests.functions import counting, decided, failure_of, leaf, scaled_gradient, with_entries
+from tests.functions import (
+    counting,
+    decided,
+    failure_of,
+    leaf,
+    leaf_of,
+    scaled_gradient,
+    with_entries,
+)
 
 MODES = [{}, {"check_backward_ad": False}, {"fast_mode": True}]
 
@@ -89,3 +97,30 @@ def test_a_looser_tolerance_loses_no_pass(func, size, looser):
 def test_a_loud_function_is_held_to_what_float64_can_show():
     matrix = leaf(6, 6).detach().triu()
     assert gradcheck(lambda x: 1e12 * ((matrix @ x + x.sum()) - x.sum()), leaf(6))
+
+
+def test_a_loud_row_hides_no_faint_one_in_single_precision():
+    x = leaf_of([-1, -0.5, 0.1, 2, 4], torch.float32)
+    error = failure_of(lambda x: (4 * scaled_gradient(x, x.detach() > -0.7)).exp(), x)
+    assert (error.cause, error.input_index) == ("wrong_gradient", (0,))
+
+
+def test_a_tight_tolerance_is_not_widened_by_noise():
+    x, factors = leaf(200, dtype=torch.float32), torch.ones(200)
+    factors[66] = 1 + 2e-4
+    tight = {"rtol": 1e-4, "atol": 0, "raise_exception": False}
+    assert not gradcheck(lambda x: scaled_gradient(x, factors).exp(), x, **tight)
+    assert gradcheck(torch.exp, x[:20].detach().clamp(-1, 1).requires_grad_(), **tight)
+
+
+@pytest.mark.parametrize("dtype", [torch.float64, torch.float32])
+@pytest.mark.parametrize(("func", "size"), [(torch.log, 1e8), (lambda x: x.square().mean(), 1e-9)])
+def test_the_size_of_the_inputs_hides_no_fault(func, size, dtype):
+    x = ((leaf(30, dtype=dtype).detach().abs() + 1) * size).requires_grad_()
+    assert gradcheck(func, x)
+    assert failure_of(lambda x: func(scaled_gradient(x, -1)), x).cause == "wrong_gradient"
+
+
+def test_values_whose_squares_overflow():
+    assert gradcheck(lambda x: 1e160 * x.exp(), leaf(200))
+    assert failure_of(lambda x: 1e160 * scaled_gradient(x, 2).exp(), leaf(200))

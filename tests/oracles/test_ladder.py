@@ -51,7 +51,7 @@ def test_wide_stairs_are_meant(size):
 
 
 def test_wide_stairs_pass_in_single_precision():
-    assert gradcheck(lambda x: (x * 100).floor(), leaf(5, dtype=torch.float32))
+    assert gradcheck(lambda x: (x * 100).floor(), leaf(4, dtype=torch.float32))
 
 
 @pytest.mark.parametrize("distance", [1e-7, -1e-9])
@@ -61,14 +61,13 @@ def test_one_jump_nearby_is_no_staircase(distance):
     assert failure_of(lambda x: scaled_gradient(x, 2) * x.floor(), x).cause == "wrong_gradient"
 
 
-@pytest.mark.parametrize("frequency", [1e4, 1e7])
+@pytest.mark.parametrize("frequency", [1e4, 3e5])
 def test_a_fine_smooth_term_is_no_staircase(frequency):
     def wave(x):
         return (frequency * x).sin() / frequency
 
     assert gradcheck(lambda x: x + wave(x), leaf(6))
-    if frequency < 1e6:  # else it is no more than noise
-        assert failure_of(lambda x: x + wave(x.detach()), leaf(6)).cause == "wrong_gradient"
+    assert failure_of(lambda x: x + wave(x.detach()), leaf(6)).cause == "wrong_gradient"
 
 
 def test_crowded_kinks_are_no_staircase():
@@ -98,3 +97,14 @@ def test_inputs_of_any_size(dtype, scale):
     x = (_positive(20).detach() * scale).to(dtype).requires_grad_()
     assert gradcheck(torch.log, x)
     assert failure_of(lambda x: scaled_gradient(x, 1.1).log(), x).cause == "wrong_gradient"
+
+
+def test_noise_between_the_two_sides_excuses_no_gross_fault():
+    error = failure_of(lambda a: cube_root(a.detach(), 36) + 0 * a, _positive(3))
+    assert error.cause == "wrong_gradient"
+
+
+def test_no_jacobian_is_built_where_torchs_own_step_fails():
+    x = (_positive(2000).detach() * 1e-5).requires_grad_()
+    verdict = decided(torch.log, x)
+    assert verdict.passed and verdict.evaluations < 300

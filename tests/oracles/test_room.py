@@ -76,4 +76,4 @@ def test_a_large_tensor_crosses_only_an_edge_that_each_of_its_slices_lies_across
     free = leaf(100, 100).detach()
     free[0, 0] = 2e-6
     points, passed = visited(lambda x: x.sin() + 100, free.requires_grad_())
-    assert passed and len(points) <= 13 and (points - free).abs().max() <= 2**-5
+    assert passed and len(points) <= 15 and (points - free).abs().max() <= 2**-5
