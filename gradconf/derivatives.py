@@ -18,6 +18,7 @@ from gradconf.jacobian.vacuity import has_clear_entry
 from gradconf.jacobian.verdict import Shown, Verdict
 from gradconf.oracles.differences import Differences
 from gradconf.oracles.reference import Reference, has_gradient
+from gradconf.oracles.room import Room
 from gradconf.twins import UNDECIDED, Twins
 
 
@@ -101,6 +102,11 @@ class Derivatives:
             if found is not None:
                 return found
         return self._has_clear_entry()
+
+    @property
+    def room(self) -> Room:
+        """How far the inputs may move."""
+        return self._differences.room
 
     def _has_clear_entry(self) -> bool:
         __tracebackhide__ = True

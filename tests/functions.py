@@ -97,6 +97,17 @@ def backward_through(rule):
     return custom(torch.clone, lambda x, g: rule(g.clone()), lambda x, t: rule(t.clone()))
 
 
+def only_narrow(func):
+    """`func` without a wider version, as a compiled kernel often is."""
+
+    def narrow(*inputs):
+        if any(each.real.dtype == torch.float64 for each in inputs):
+            raise TypeError("float64 is not implemented")
+        return func(*inputs)
+
+    return narrow
+
+
 sine = custom(torch.sin, lambda x, g: g * x.cos().conj(), lambda x, t: t * x.cos(), "Sine")
 sine_without_jvp = custom(torch.sin, lambda x, g: g * x.cos(), name="NoJvp")
 wrong_sine = custom(torch.sin, lambda x, g: 2 * g * x.cos(), lambda x, t: t * x.cos(), "WrongSine")

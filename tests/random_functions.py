@@ -23,6 +23,17 @@ def _in(dtype, func):
     return lambda h: func(h.to(dtype)).to(h.dtype)
 
 
+def _rounded_unseen(func):
+    """As compiled code may: its values are those of float32, but torch sees no cast."""
+
+    def rounded(h):
+        narrow = torch.from_numpy(h.detach().numpy().astype("float32"))
+        exact = func(h)
+        return exact + (func(narrow) - exact).detach()
+
+    return rounded
+
+
 def _with_implicit_gradient(h, root):
     """`root` solves y**3 + y = h. Two Newton steps give it both derivatives and keep its value."""
     y = root
@@ -76,6 +87,7 @@ REAL = {
 ROUNDED = {
     "float32 gate": lambda h: h * _in(torch.float32, torch.sigmoid)(h),
     "float32 softmax": _in(torch.float32, lambda h: h.softmax(-1)),
+    "hidden float32": _rounded_unseen(lambda h: h.softmax(-1) + h.sin()),
     "float16 gate": lambda h: h * _in(torch.float16, torch.sigmoid)(h),
     "bisection 24": _bisection(24),
     "bisection 36": _bisection(36),

@@ -1,4 +1,4 @@
-"""A short run of the differential test. `python -m tests.benchmarks differential` is the long one."""
+"""A short differential test. `python -m tests.benchmarks differential` is the long one."""
 
 import gradconf
 from tests.random_functions import tally

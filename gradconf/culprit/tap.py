@@ -13,7 +13,7 @@ from torch.utils.checkpoint import CheckpointFunction
 from gradconf.custom.identity import is_torchs, shortened
 from gradconf.custom.intercept import Apply, intercepting
 from gradconf.function.binding import Binding
-from gradconf.oracles.casts import _uncompiled
+from gradconf.oracles.casts import uncompiled
 
 Line = tuple[str, int]
 
@@ -37,7 +37,7 @@ class Tap(TorchFunctionMode):
         def tapped(*args: Any, **kwargs: Any) -> Any:
             self._thread = get_ident()
             self.begin()
-            with _uncompiled(), intercepting(self._intercepted), self:
+            with uncompiled(), intercepting(self._intercepted), self:
                 return func(*args, **kwargs)
 
         return tapped

@@ -61,7 +61,9 @@ def witness_of(call: Call, error: CheckFailed) -> Witness | None:
         return found
     steps: Iterable[float] = _DOUBLE_STEPS if subject.dtype in _DOUBLE else _COARSE_STEPS
     scale = max(1.0, largest(subject.point[direction != 0].nan_to_num(0, 0, 0)))
-    trials = (found._replace(step=step * scale) for step in steps)
+    # A witness may step no further than the comparison did.
+    most = min(call.derivatives.room.reach(side * direction) for side in (1, -1))
+    trials = (found._replace(step=step) for step in _fitted(steps, scale, most))
     trials = (each._replace(numerical=each.by_differences()) for each in trials)
     given, true = error.analytical, error.numerical
     if isinstance(given, float) and isinstance(true, float) and given != true:
@@ -81,6 +83,13 @@ def witness_of(call: Call, error: CheckFailed) -> Witness | None:
 
 
 _DOUBLE = (torch.float64, torch.complex128)
+
+
+def _fitted(steps: Iterable[float], scale: float, most: float) -> list[float]:
+    """The steps that there is room for, and in place of the others the largest ones that fit."""
+    wanted = [step * scale for step in steps]
+    fitting = [step for step in wanted if step <= most]
+    return fitting + [most / 2**n for n in range(_AGREEING) if len(fitting) < len(wanted)]
 
 
 def _vector(space: Space, path: str | None, index: tuple[int, ...] | None) -> Tensor:

@@ -103,7 +103,9 @@ class Reverse:
         """
         __tracebackhide__ = True
         subject, binding = self.subject, self.subject.binding
-        is_stale, before = self._current_at != binding.evaluations, binding.evaluations
+        before = binding.evaluations
+        # Torch's own operators save what they need in the graph.
+        is_stale = self._current_at != before and (binding.functions or binding.modules.is_volatile)
         if is_stale and (subject.single_use or binding.modules.is_volatile):
             subject.forget_results()
         results = subject.results

@@ -73,7 +73,7 @@ class CastWatcher(TorchFunctionMode):
 
     @contextmanager
     def watching(self) -> Iterator[None]:
-        with _uncompiled(), self:
+        with uncompiled(), self:
             yield
 
 
@@ -126,7 +126,7 @@ def _fingerprint(tensor: Tensor) -> float:
         return float("nan")
 
 
-def _uncompiled() -> AbstractContextManager[Any]:
+def uncompiled() -> AbstractContextManager[Any]:
     """Dynamo would compile the function anew for the watcher, and then hide its operations."""
     if "torch._dynamo" in sys.modules and hasattr(torch.compiler, "set_stance"):
         stance: AbstractContextManager[Any] = torch.compiler.set_stance("force_eager")

@@ -114,7 +114,7 @@ class Line:
 
         def surplus(ends: tuple[float, float]) -> float:
             low, high = self.changes(ends, row)[:, 0].tolist()
-            return abs(high - low - slope * (ends[1] - ends[0]))
+            return abs(float(high - low) - slope * (ends[1] - ends[0]))
 
         low, high, noise = min(self.stencil.sides[-1], 0) * reach, reach, float(self.rounding(row))
         while high - low > _GROWTH * self.finest:

@@ -7,7 +7,16 @@ import pytest
 import torch
 
 from gradconf import gradcheck, gradgradcheck
-from tests.functions import custom, failure_of, leaf, leaf_of, scaled_gradient, sine, with_entries
+from tests.functions import (
+    custom,
+    failure_of,
+    leaf,
+    leaf_of,
+    only_narrow,
+    scaled_gradient,
+    sine,
+    with_entries,
+)
 
 
 def _among(size, *values, dtype=torch.float64):
@@ -94,8 +103,8 @@ def test_huge_inputs_get_a_step_that_they_can_feel():
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
 @pytest.mark.parametrize("size", [3, 20_000])
 def test_half_precision_cannot_decide(dtype, size):
-    error = failure_of(torch.sin, leaf(size).detach().to(dtype).requires_grad_())
-    assert error.cause == "precision" and "float64" in str(error)
+    error = failure_of(only_narrow(torch.sin), leaf(size).detach().to(dtype).requires_grad_())
+    assert error.cause == "precision" and "reference=" in str(error)
 
 
 @pytest.mark.parametrize("size", [2, 40, 20_000])
@@ -156,7 +165,7 @@ def test_single_precision_follows_the_scale(scale, size):
 
 
 def test_autograds_own_rounding_is_not_called_wrong():
-    noisy = with_entries(torch.sin, {(0, 1): 5e-4})
+    noisy = only_narrow(with_entries(torch.sin, {(0, 1): 5e-4}))
     assert failure_of(noisy, leaf(2, dtype=torch.float32)).cause == "precision"
     plain = with_entries(torch.sin, {(0, 1): 5e-3})
     assert failure_of(plain, leaf(2, dtype=torch.float32)).cause == "wrong_gradient"

@@ -5,7 +5,7 @@ import torch
 from torch.nn import functional
 
 from gradconf import gradcheck
-from tests.functions import counting, decided, failure_of, leaf, scaled_gradient
+from tests.functions import counting, decided, failure_of, leaf, only_narrow, scaled_gradient
 
 ROWS, CLASSES = 64, 2060
 
@@ -59,7 +59,7 @@ def test_a_small_input_beside_a_large_one_never_passes_unseen(factor):
 
 def test_an_input_that_stays_under_the_noise_is_undecided():
     inputs = (leaf(20_000, dtype=torch.float32), leaf(3, dtype=torch.float32))
-    error = failure_of(lambda x, b: x.square().sum() + 1e-3 * b.sum(), inputs)
+    error = failure_of(only_narrow(lambda x, b: x.square().sum() + 1e-3 * b.sum()), inputs)
     assert (error.cause, error.input) == ("precision", "inputs[1]")
 
 

@@ -78,7 +78,7 @@ def test_a_cast_that_does_not_move_the_outputs_costs_no_sharpness(func):
 
 
 def test_a_function_without_casts_pays_no_evaluation():
-    assert gradcheck(counted := counting(torch.sin), leaf(30)) and counted.calls <= 6
+    assert gradcheck(counted := counting(torch.sin), leaf(30)) and counted.calls == 5
 
 
 def test_a_cast_under_vmap():

@@ -105,6 +105,6 @@ def test_noise_between_the_two_sides_excuses_no_gross_fault():
 
 
 def test_no_jacobian_is_built_where_torchs_own_step_fails():
-    x = (_positive(2000).detach() * 1e-5).requires_grad_()
+    x = (_positive(2000).detach() * 3e-6).requires_grad_()
     verdict = decided(torch.log, x)
     assert verdict.passed and verdict.evaluations < 300

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from gradconf import gradcheck
-from tests.functions import leaf, scaled_gradient
+from tests.functions import failure_of, leaf, scaled_gradient, wrong_sine
 
 
 def visited(func, x, **options):
@@ -77,3 +77,17 @@ def test_a_large_tensor_crosses_only_an_edge_that_each_of_its_slices_lies_across
     free[0, 0] = 2e-6
     points, passed = visited(lambda x: x.sin() + 100, free.requires_grad_())
     assert passed and len(points) <= 15 and (points - free).abs().max() <= 2**-5
+
+
+@pytest.mark.parametrize("options", [{}, {"eps": 1e-4}])
+def test_the_search_for_a_culprit_keeps_to_the_same_room(options):
+    x = torch.linspace(0.002, 0.05, 6, requires_grad=True)
+    points = []
+
+    def recorded(x):
+        points.append(x.detach().clone())
+        return wrong_sine(x)
+
+    assert failure_of(recorded, x, **options).culprit is not None
+    points = torch.stack([each.float() for each in points])
+    assert (points > 0).all() and (points - x).abs().max() <= options.get("eps", 1) * 1.001
