@@ -97,12 +97,12 @@ def backward_through(rule):
     return custom(torch.clone, lambda x, g: rule(g.clone()), lambda x, t: rule(t.clone()))
 
 
-def only_narrow(func):
+def only_narrow(func, dtype=torch.float32):
     """`func` without a wider version, as a compiled kernel often is."""
 
     def narrow(*inputs):
-        if any(each.real.dtype == torch.float64 for each in inputs):
-            raise TypeError("float64 is not implemented")
+        if any(each.dtype != dtype for each in inputs):
+            raise TypeError(f"only {dtype} is implemented")
         return func(*inputs)
 
     return narrow

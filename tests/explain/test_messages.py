@@ -103,7 +103,9 @@ def test_huge_inputs_get_a_step_that_they_can_feel():
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
 @pytest.mark.parametrize("size", [3, 20_000])
 def test_half_precision_cannot_decide(dtype, size):
-    error = failure_of(only_narrow(torch.sin), leaf(size).detach().to(dtype).requires_grad_())
+    error = failure_of(
+        only_narrow(torch.sin, dtype), leaf(size).detach().to(dtype).requires_grad_()
+    )
     assert error.cause == "precision" and "reference=" in str(error)
 
 
