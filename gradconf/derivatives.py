@@ -58,10 +58,20 @@ class Derivatives:
             try:
                 self._by_differences(mode, columns)
             except CheckFailed as error:
-                if error.cause not in UNDECIDED or self._twins.by_wider_dtype(mode, columns):
+                if error.cause not in UNDECIDED or not self._passes_widened(mode, columns):
                     raise
                 del self.verdicts[known:-1]
                 self._was_widened = True
+
+    def _passes_widened(self, mode: Mode, columns: range) -> bool:
+        __tracebackhide__ = True
+        is_disputed = bool(self.verdicts) and self.verdicts[-1].shown is Shown.DISPUTED
+        try:
+            return not self._twins.by_wider_dtype(mode, columns)
+        except CheckFailed:
+            if is_disputed:  # the difference was known, and autograd's rounding may explain it
+                return False
+            raise
 
     def _by_differences(self, mode: Mode, columns: range) -> None:
         __tracebackhide__ = True

@@ -241,7 +241,10 @@ class Judge:
             )
             given, line = float(doubt.analytical[row, offset]), self._line(column, side)
             distance = abs(given - float(best.slope[row, offset]))
-            for share in _OTHER_STEPS if distance < inf else ():
+            lines = [self._line(column, each) for each in (0, -1, 1)]
+            errors = [float(each.window(each.first, doubt.rows[row, None]).error) for each in lines]
+            is_clean = max(errors) / self._scale(column) < distance * _AIM**3
+            for share in () if is_clean or distance == inf else _OTHER_STEPS:
                 scale = share * self._scale(column) * (side or 1)
                 other = Line(self._differences, share * line.direction, line.stencil)
                 slope, error = map(

@@ -62,7 +62,8 @@ class Search:
         # Crowded kinks blur into a clean false slope, which only a sharp aim sees through.
         aim = min(abs(residual) / _SHARPNESS, _SHARPNESS * error)
         # Only rounding makes entries too faint to tell apart. Jumps and kinks are followed further.
-        rounding = float(line.rounding(torch.tensor([row], device=line.direction.device)))
+        rows = torch.tensor([row], device=line.direction.device)
+        rounding = float(line.rounding(rows))
         most = _SHARPNESS * rounding / self._differences.precision.dense_reach
 
         def gauge(positions: Tensor) -> tuple[float, float]:
@@ -70,7 +71,9 @@ class Search:
             analytical = along(part.direction)
             if not abs(residual) < inf:  # only autograd's NaN is sought
                 return (0.0 if abs(analytical) < inf else inf), 0.0
-            found, noise = map(float, self._measure(part, row, aim))
+            found, noise = map(float, part.glance(rows))
+            if not noise <= abs(residual) / _SHARPNESS:
+                found, noise = map(float, self._measure(part, row, aim))
             return (analytical - found, min(noise, most)) if noise < inf else (0.0, 0.0)
 
         input, box, positions = self._narrow(line, gauge, residual)

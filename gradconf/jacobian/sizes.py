@@ -7,12 +7,13 @@ from torch import Tensor
 
 from gradconf.function.draws import Draws
 from gradconf.function.space import largest
-from gradconf.jacobian.tolerance import Size, Tolerance, typical_entry
+from gradconf.jacobian.tolerance import FAINT, OWN_ROUNDING, Size, Tolerance, typical_entry
 from gradconf.oracles.differences import Differences, for_rows
 from gradconf.oracles.ladder import Aim, measure
 from gradconf.oracles.line import Line
 from gradconf.oracles.stencils import Estimate
 
+_DOUBLE_ROUNDOFF = torch.finfo(torch.float64).eps
 _ROUGHLY = 0.01  # the relative error that is enough for a size
 _CLEAR = 10  # a slope tells the Jacobian's size once it is this many times its error
 _MOST, _SAMPLE = 0.9, 1000  # poles are nearer than a tenth of the way in a tenth of the rows
@@ -35,6 +36,8 @@ class Sizes:
         part = subject.inputs.parts[input]
         typical, _ = self._measured(range(part.start, part.stop))[output]
         overall, most = self._measured(range(subject.inputs.size))[output]
+        # Autograd's terms may be as large as any output's derivatives, and leave their rounding.
+        most = max(most, self.largest() * OWN_ROUNDING * _DOUBLE_ROUNDOFF / FAINT)
         return Size(typical or overall, most, value_of(self._differences, output))
 
     def loosest_atol(self) -> float:

@@ -84,6 +84,14 @@ class Line:
         moved = changes[-1].abs().mul_(self.differences.own.roundoff)
         return self.stencil.fit(changes, moved.add_(self.rounding(rows)), reach)
 
+    def glance(self, rows: Rows) -> Estimate:
+        """From two of a window's values. Its error takes all curvature for a kink."""
+        other = -1 if len(self.stencil.sides) == 2 else 1 / 2
+        steps = (self.first, other * self.first)
+        far, near = self.changes(steps, rows) / self.direction.new_tensor(steps)[:, None]
+        error = (far - near).abs_() * MARGIN + self.rounding(rows) * (MARGIN / self.first)
+        return Estimate((far + near) / 2, error.nan_to_num_(inf, inf))
+
     def central(self, rows: Rows) -> Estimate:
         """From both sides alone, whatever lies between: at a kink, the mean of its slopes."""
         far, near = (node * self.first for node in BOTH_SIDES.nodes[-2:-4:-1])

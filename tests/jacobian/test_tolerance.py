@@ -3,9 +3,10 @@
 import pytest
 import torch
 
-from gradconf import gradcheck
+from gradconf import CheckFailed, gradcheck
 from tests.functions import (
     counting,
+    custom,
     decided,
     failure_of,
     leaf,
@@ -124,3 +125,29 @@ def test_the_size_of_the_inputs_hides_no_fault(func, size, dtype):
 def test_values_whose_squares_overflow():
     assert gradcheck(lambda x: 1e160 * x.exp(), leaf(200))
     assert failure_of(lambda x: 1e160 * scaled_gradient(x, 2).exp(), leaf(200))
+
+
+def test_one_outputs_rounding_in_anothers_gradient_is_no_fault():
+    def saturated(x):
+        return x.sin(), with_entries(lambda x: 1e-14 * x, {(0, 1): 3e-14})(x)
+
+    assert gradcheck(saturated, leaf(5))
+
+
+def test_a_residue_of_float32_is_not_called_wrong_by_the_wider_version():
+    def norm(x, weight):
+        return torch.nn.functional.layer_norm(x, (1,), weight)
+
+    inputs = (leaf_of([-4.3228045], torch.float32), leaf_of([-8.4783735], torch.float32))
+    try:
+        gradcheck(norm, inputs)
+    except CheckFailed as error:
+        assert error.cause == "precision"
+
+
+def test_linearity_allows_a_solver_its_noise_in_what_should_be_zero():
+    def noisy(x, g):
+        return 1e-30 * g * (2 if g.abs().max() < 10 else 0.01)
+
+    noise = custom(torch.zeros_like, noisy)
+    assert gradcheck(lambda a, b: a.sin() + noise(b), (leaf(4), leaf(4)), check_linearity=True)
