@@ -17,6 +17,7 @@ from gradconf.culprit.blame import blamed
 from gradconf.custom.intercept import checking
 from gradconf.errors import ConfigError, PolicyError
 from gradconf.failure import CheckFailed
+from gradconf.function.full_precision import use_full_precision
 from gradconf.function.interruptions import is_interruption
 from gradconf.jacobian.verdict import Verdict
 from gradconf.policy.gates import Gates
@@ -166,6 +167,7 @@ def run_checks(
         if torch.is_inference_mode_enabled() or not torch.is_grad_enabled():
             cleanup.enter_context(torch.inference_mode(False))
             cleanup.enter_context(torch.enable_grad())
+        use_full_precision(cleanup)
         started, counted = perf_counter(), 0
         call = _WholeCall(request, settings, usable, cleanup)
         call.blames = blames
