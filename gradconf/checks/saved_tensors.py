@@ -4,6 +4,7 @@ import operator
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import ExitStack, nullcontext
 from functools import partial
+from traceback import clear_frames
 
 import torch
 from torch import Tensor
@@ -113,7 +114,9 @@ def _under_a_checkpoint(call: Call) -> None:
     if not isinstance(outcome, Exception):
         with advising(*advice):
             call.require_same_run(outcome, when)
-    elif _NO_HOOKS not in str(outcome):
+        return
+    clear_frames(outcome.__traceback__)  # in torch 2.4 they keep the checkpoint's hooks active
+    if _NO_HOOKS not in str(outcome):
         raise raising(f"the function raises {when}", outcome, *advice)
 
 

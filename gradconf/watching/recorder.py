@@ -62,7 +62,9 @@ class Recorder:
 
     def _see(self, go_on: Apply, cls: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         __tracebackhide__ = True
-        if torch.is_grad_enabled() and torch._C._any_requires_grad(*args):
+        if torch.is_grad_enabled() and any(
+            isinstance(e, torch.Tensor) and e.requires_grad for e in args
+        ):
             try:
                 seen = self._by_class[cls]
             except KeyError:

@@ -3,6 +3,7 @@
 import math
 import pickle
 import random
+from typing import Sequence  # noqa: UP035 (torch 2.4 knows no other spelling)
 
 import pytest
 import torch
@@ -62,7 +63,7 @@ def triple(x: torch.Tensor, *, shift: float = 0) -> torch.Tensor:
 
 
 @torch.library.custom_op("culprits::product", mutates_args=())
-def product(parts: list[torch.Tensor]) -> torch.Tensor:
+def product(parts: Sequence[torch.Tensor]) -> torch.Tensor:
     return parts[0] * parts[1]
 
 

@@ -86,7 +86,9 @@ def test_a_module_is_named_as_the_source_spells_it():
 
 def test_a_checkpoint_recomputes_with_the_parameters_of_its_own_run():
     layer = nn.Linear(4, 2).double()
-    assert gradcheck(partial(checkpoint, layer, use_reentrant=False), leaf(4), strict=True)
+    func = partial(checkpoint, layer, use_reentrant=False)
+    # In older versions of torch a checkpoint has no forward mode.
+    assert gradcheck(func, leaf(4), strict=True, check_forward_ad=torch.__version__ >= (2, 13))
 
 
 def test_a_module_that_each_call_builds_has_no_parameters_to_check():

@@ -62,6 +62,9 @@ def test_a_graph_for_one_use(later, words, options):
         assert gradcheck(func, leaf(40), **options)
 
 
+@pytest.mark.skipif(
+    not hasattr(torch._C._autograd, "_get_current_graph_task_keep_graph"), reason="an older torch"
+)
 def test_with_the_check_off_graphs_are_freed_as_in_training():
     kept = set()
 
