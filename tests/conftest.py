@@ -1,13 +1,35 @@
 import os
 import textwrap
+from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
+import torch
 
 import gradconf
 from tests.functions import leaf, sine
+from tests.stand_in import DEVICE, stand_in
 
 pytest_plugins = ["pytester"]
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--device",
+        default="cpu",
+        help="where the tests make their tensors: a device of torch, or stand-in for an imitation",
+    )
+
+
+@pytest.fixture(autouse=True)
+def _on_the_device(pytestconfig):
+    device = pytestconfig.getoption("device")
+    with ExitStack() as stack:
+        if device == "stand-in":
+            stack.enter_context(stand_in())
+        if device != "cpu":
+            stack.enter_context(torch.device(DEVICE if device == "stand-in" else device))
+        yield
 
 
 @pytest.fixture(autouse=True, scope="session")

@@ -10,9 +10,11 @@ import gradconf
 from gradconf.jacobian.comparison import Comparison
 
 
-def leaf(*shape, seed=0, dtype=torch.float64, device="cpu"):
-    values = torch.randn(shape, generator=torch.Generator().manual_seed(seed), dtype=dtype)
-    return values.to(device).requires_grad_()
+def leaf(*shape, seed=0, dtype=torch.float64, device=None):
+    """The same values on every device. The default one is that of `pytest --device`."""
+    generator = torch.Generator().manual_seed(seed)
+    values = torch.randn(shape, generator=generator, dtype=dtype, device="cpu")
+    return values.to(device or torch.empty(0).device).requires_grad_()
 
 
 def leaf_of(values, dtype=torch.float64):

@@ -17,7 +17,7 @@ from gradconf.groups import groups, listed, narrowing
 class _Undefined(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, tensor: Tensor) -> Tensor:
-        return torch.empty(())
+        return torch.empty((), device="cpu")
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> None:

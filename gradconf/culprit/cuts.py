@@ -133,5 +133,5 @@ def _differ(first: Any, second: Any) -> bool:
     if isinstance(first, list) and first and isinstance(first[0], Tensor):
         return not all(map(same_values, first, second))
     return not same_values(
-        *(torch.tensor(each, dtype=torch.complex128) for each in (first, second))
+        *(torch.tensor(each, dtype=torch.complex128, device="cpu") for each in (first, second))
     )

@@ -98,4 +98,4 @@ def load_forward_ad() -> None:
         undo.callback(setattr, jit, "enabled", jit.enabled)
         jit.enabled = True
         warnings.filterwarnings("ignore", message=r".*torch\.jit\.script")
-        forward_ad.make_dual(torch.zeros(()), torch.zeros(()))
+        forward_ad.make_dual(torch.zeros((), device="cpu"), torch.zeros((), device="cpu"))

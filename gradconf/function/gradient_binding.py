@@ -9,7 +9,7 @@ from gradconf.function import tree
 from gradconf.function.binding import IN_PLACE_ON_A_LEAF, Binding, copies_of
 from gradconf.function.draws import Draws
 from gradconf.function.layouts import strided_with_gaps
-from gradconf.function.space import Space, dense, is_strided
+from gradconf.function.space import Space, dense, is_strided, work_device
 
 
 class GradientBinding(Binding):
@@ -68,7 +68,7 @@ class GradientBinding(Binding):
         wanted = [self.strided(outputs[position]) for position in self._picked]
         if self._grad_outputs is None:
             paths = [f"grad_outputs[{position}]" for position in range(len(wanted))]
-            space = Space(paths, wanted, self.tensors[self._primals[0]].device)
+            space = Space(paths, wanted, work_device(self.tensors[self._primals[0]].device, wanted))
             drawn = Draws(space.device, stream=1).tensors(space)
             laid_out = map(strided_with_gaps, drawn) if self._with_gaps else drawn
             return {p: t.detach().requires_grad_() for p, t in zip(paths, laid_out, strict=True)}

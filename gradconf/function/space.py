@@ -1,12 +1,17 @@
 """Several tensors as one real float64 vector. A complex element takes two places."""
 
 from bisect import bisect_right
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import cache, cached_property
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
+
+# Elements of inputs and outputs together. Up to torch's grain size, the CPU does an operation on
+# one thread in microseconds, and no branch on a result waits for a device.
+LARGEST_ON_THE_HOST = 2**15
+_CPU = torch.device("cpu")
 
 
 class Part(NamedTuple):
@@ -42,7 +47,7 @@ class Place(NamedTuple):
 
 class Space:
     def __init__(self, paths: Sequence[str], tensors: Sequence[Tensor], device: torch.device):
-        self.device = _work_device(device)
+        self.device = device
         self.parts: list[Part] = []
         self.size = 0
         for path, tensor in zip(paths, tensors, strict=True):
@@ -109,14 +114,20 @@ class Space:
         return tensor if tensor.dim() == 1 else tensor.reshape(-1)
 
 
+def work_device(device: torch.device, tensors: Iterable[Tensor]) -> torch.device:
+    """Where the vectors for these tensors live: beside them only if that is possible and pays."""
+    if device == _CPU or sum(each.numel() for each in tensors) <= LARGEST_ON_THE_HOST:
+        return _CPU
+    return device if _has_float64(device) else _CPU
+
+
 @cache
-def _work_device(device: torch.device) -> torch.device:
-    """Where the vectors live: beside the tensors, unless their device has no float64."""
+def _has_float64(device: torch.device) -> bool:
     try:
         torch.empty(0, dtype=torch.float64, device=device)
     except (TypeError, RuntimeError):
-        return torch.device("cpu")
-    return device
+        return False
+    return True
 
 
 def is_strided(tensor: Tensor) -> bool:

@@ -13,7 +13,7 @@ from gradconf.failure import CheckFailed, failure
 from gradconf.function import tree
 from gradconf.function.binding import Binding
 from gradconf.function.interruptions import is_interruption
-from gradconf.function.space import Space, is_float, largest
+from gradconf.function.space import Space, is_float, largest, work_device
 from gradconf.function.stand_ins import dressed_as, with_attributes
 
 Watcher = AbstractContextManager[object]
@@ -36,8 +36,6 @@ class Subject:
         self.hides_outputs = not found and binding.has_gradient is None and not _is_empty(result)
         self.leaves = [binding.tensors[slot] for slot in binding.variables]
         self._values = [binding.values(slot) for slot in binding.variables]
-        device = self.leaves[0].device
-        self.inputs = Space([binding.paths[s] for s in binding.variables], self._values, device)
 
         # As in torch: outputs without a history are constants, unless no output has one.
         floats = [(n, path, each) for n, (path, each) in enumerate(found.items()) if is_float(each)]
@@ -47,6 +45,8 @@ class Subject:
         self._picked = [position for position, _, _ in picked]
         self._results: list[Tensor] | None = [binding.strided(each) for _, _, each in picked]
         self._made_at = binding.evaluations
+        device = work_device(self.leaves[0].device, (*self._values, *self._results))
+        self.inputs = Space([binding.paths[s] for s in binding.variables], self._values, device)
         self.outputs = Space([path for _, path, _ in picked], self._results, device)
         self.value = self.outputs.flatten(self._results)
         self.magnitude = sqrt(self.value.dot(self.value))

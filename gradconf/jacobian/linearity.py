@@ -33,7 +33,9 @@ def try_in_pieces(jacobian: Jacobian, sizes: Sizes, columns: range) -> Verdict |
     rest = torch.sub(vector, one_hot, alpha=weight)
     shares = [jacobian.apply(one_hot).mul_(weight)]
     if len(span) > 2:
-        from_the_end = torch.arange(span.stop - 1, span.stop - 1 - space.size, -1).to(vector)
+        from_the_end = torch.arange(
+            span.stop - 1, span.stop - 1 - space.size, -1, device=vector.device
+        ).to(vector)
         chosen = from_the_end.mul_(_GOLDEN).frac_() < _GOLDEN
         rest = rest - (sparse := rest * chosen)
         shares.append(jacobian.apply(sparse.neg_()).neg_())

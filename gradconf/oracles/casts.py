@@ -15,7 +15,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from gradconf.function.draws import Draws
-from gradconf.function.space import largest
+from gradconf.function.space import largest, work_device
 from gradconf.function.subject import Subject
 
 # In roundings. In a sum the effects of one shake cancel too often. A term as flat as a sigmoid may
@@ -68,8 +68,9 @@ class CastWatcher(TorchFunctionMode):
         if not _is_wider(given, roundoff):
             return given
         self._stream += len(_SHAKES) + 1
-        draws = Draws(given.device, stream=self._stream).vector(given.numel())
-        return given * (1 + force * roundoff * draws.view(given.shape)).to(given.real.dtype)
+        draws = Draws(work_device(given.device, [given]), stream=self._stream).vector(given.numel())
+        factors = (1 + force * roundoff * draws.view(given.shape)).to(given.real.dtype)
+        return given * factors.to(given.device)
 
     @contextmanager
     def watching(self) -> Iterator[None]:
@@ -119,9 +120,9 @@ def _is_wider(given: Any, roundoff: float) -> bool:
 def _fingerprint(tensor: Tensor) -> float:
     """Weighted, since the plain sum of a softmax or of a centred row never moves."""
     values = (tensor.real + tensor.imag if tensor.is_complex() else tensor).reshape(-1)
-    weights = Draws(values.device).vector(len(values))
+    weights = Draws(work_device(values.device, [values])).vector(len(values))
     try:
-        return float(values.to(weights).nan_to_num(0, 0, 0).dot(weights))
+        return float(values.to(weights.device).to(weights).nan_to_num(0, 0, 0).dot(weights))
     except RuntimeError:  # under vmap a tensor has no single value, so assume that it moves
         return float("nan")
 

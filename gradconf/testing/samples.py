@@ -76,5 +76,5 @@ def _overlap(first: Tensor, second: Tensor) -> bool:
 
 def _addresses(tensor: Tensor) -> Tensor:
     span = address_range(tensor)
-    every = torch.arange(span.start, span.stop, tensor.element_size())
+    every = torch.arange(span.start, span.stop, tensor.element_size(), device="cpu")
     return every.as_strided(tensor.shape, tensor.stride())

@@ -11,7 +11,7 @@ from tests.functions import custom, failure_of, leaf, sine
 
 
 def in_whole_blocks(x, g):
-    return g * x.cos() * (torch.arange(x.shape[-1]) < x.shape[-1] // 8 * 8)
+    return g * x.cos() * (torch.arange(x.shape[-1], device=x.device) < x.shape[-1] // 8 * 8)
 
 
 @pytest.mark.parametrize("dtype", [torch.float64, torch.float32])

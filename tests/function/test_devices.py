@@ -4,53 +4,80 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves, tree_map
 
-from gradconf import gradcheck
+from gradconf import gradcheck, gradgradcheck
 from gradconf.function import space
-from tests.functions import failure_of, leaf, scaled_gradient
-
-DEVICE = torch.device("meta")
-
-
-class OnDevice(torch.Tensor):
-    """Says that it is on another device, and keeps its values on the CPU."""
-
-    __torch_function__ = torch._C._disabled_torch_function_impl
-
-    def __new__(cls, values):
-        if values.dtype in (torch.float64, torch.complex128):
-            raise TypeError("this device has no float64")
-        tensor = cls._make_wrapper_subclass(
-            cls, values.shape, values.stride(), dtype=values.dtype, device=DEVICE
-        )
-        tensor.held = values
-        return tensor
-
-    @classmethod
-    def __torch_dispatch__(cls, func, types, args=(), kwargs=None):
-        kwargs = dict(kwargs or {})
-        stays = any(isinstance(each, cls) for each in tree_leaves(args))
-        if kwargs.get("device") is not None:
-            stays, kwargs["device"] = kwargs["device"] == DEVICE, torch.device("cpu")
-        args, kwargs = tree_map(lambda e: e.held if isinstance(e, cls) else e, (args, kwargs))
-        result = func(*args, **kwargs)
-        return tree_map(lambda e: cls(e) if stays and torch.is_tensor(e) else e, result)
+from tests.functions import failure_of, leaf, scaled_gradient, sine, with_entries, wrong_jvp
+from tests.stand_in import DEVICE, stand_in
 
 
-class SinglePrecisionDevice(TorchDispatchMode):
-    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        return OnDevice.__torch_dispatch__(func, types, args, kwargs)
+@pytest.fixture(params=["small", "large"])
+def _either_size(request, monkeypatch):
+    if request.param == "large":
+        monkeypatch.setattr(space, "LARGEST_ON_THE_HOST", 0)
 
 
-def test_a_device_without_float64(request):
-    space._work_device.cache_clear()
-    request.addfinalizer(space._work_device.cache_clear)
-    x = OnDevice(leaf(12, dtype=torch.float32).detach()).requires_grad_()
-    with SinglePrecisionDevice():
+def with_a_cast(x):
+    return x.half().float().sin()
+
+
+@pytest.mark.usefixtures("_either_size")
+def test_a_device_without_float64():
+    with stand_in(has_float64=False):
+        x = leaf(12, dtype=torch.float32, device=DEVICE)
         assert gradcheck(torch.sin, x, check_noncontiguous=True, check_mutation=True)
         assert failure_of(lambda x: scaled_gradient(x, 2).sin(), x).cause == "wrong_gradient"
+        on_the_device = gradcheck(with_a_cast, x, raise_exception=False)
+    x = leaf(12, dtype=torch.float32)
+    assert on_the_device == gradcheck(with_a_cast, x, raise_exception=False)
+
+
+def require_the_usual_verdicts(x, with_a_wrong_entry):
+    assert gradcheck(sine, x, check_forward_ad=True)
+    assert gradgradcheck(sine, x)
+    assert failure_of(wrong_jvp, x, check_forward_ad=True).check == "forward_ad"
+    failure = failure_of(with_a_wrong_entry, x)
+    assert (failure.cause, failure.input_index) == ("wrong_gradient", (5,))
+
+
+@pytest.mark.usefixtures("_either_size")
+@pytest.mark.parametrize("dtype", [torch.float64, torch.float32])
+def test_tensors_of_a_device_never_meet_those_of_the_cpu(dtype):
+    with stand_in():
+        x = leaf(12, dtype=dtype, device=DEVICE)
+        require_the_usual_verdicts(x, with_entries(torch.sin, {(3, 5): 0.5}))
+
+
+@pytest.mark.parametrize("dtype", [torch.float64, torch.float32])
+def test_the_default_device_is_not_used(dtype):
+    x, faulty = leaf(12, dtype=dtype), with_entries(torch.sin, {(3, 5): 0.5})
+    with torch.device("meta"):
+        require_the_usual_verdicts(x, faulty)
+
+
+def test_a_small_check_seldom_waits_for_the_device():
+    with stand_in() as traffic:
+        assert gradcheck(sine, leaf(100, device=DEVICE))
+        with pytest.raises(RuntimeError, match="same device"):
+            leaf(3, device=DEVICE) + leaf(3, device="cpu")
+    assert 0 < traffic["synchronisations"] < 20
+
+
+def test_the_suite_takes_a_device(pytester, write):
+    write("conftest.py", "from tests.conftest import _on_the_device, pytest_addoption")
+    write(
+        "test_it.py",
+        """
+        from tests.functions import gradconf, leaf, leaf_of, torch
+        from tests.stand_in import DEVICE
+
+        def test_it():
+            inputs = leaf(2), leaf_of([1, 2]), torch.ones(2).double()
+            assert {each.device for each in inputs} == {DEVICE}
+            assert gradconf.gradcheck(torch.addcmul, inputs)
+        """,
+    )
+    pytester.runpytest("--device=stand-in").assert_outcomes(passed=1)
 
 
 @pytest.mark.parametrize("is_started", [True, False])
