@@ -13,6 +13,7 @@ from torch.utils.checkpoint import checkpoint
 from gradconf.call import Call, Run
 from gradconf.failure import failure
 from gradconf.function.attempts import attempt
+from gradconf.function.binding import copies_of
 from gradconf.function.cycles import held_outputs, leak
 from gradconf.function.layouts import copy_with_strides, overlaps_itself
 from gradconf.function.space import is_float, is_strided
@@ -101,7 +102,10 @@ def _under_a_checkpoint(call: Call) -> None:
     )
 
     def run_by(caller: Callable[..., list[Tensor]]) -> Run:
-        results = caller(lambda *_: subject.run(tensors), *tensors)
+        # Torch 2.4 drops the hooks of a leaf that a custom Function saves inside a checkpoint.
+        hooked = [slot for slot in _editable(call) if tensors[slot]._backward_hooks]
+        given = subject.substituting({slot: copies_of([tensors[slot]])[0] for slot in hooked})
+        results = caller(lambda *_: subject.run(given), *given)
         value = subject.outputs.flatten(results)
         return Run(value, subject.gradient_at(tensors, results, call.cotangents()))
 

@@ -183,11 +183,17 @@ def in_a_reentrant_checkpoint(x):
     return checkpoint(Cube.apply, x, use_reentrant=True)
 
 
+def pair(x):
+    if torch.__version__ < (2, 13):  # torch 2.4 takes no keywords here
+        return sum(Pair.apply(x, x.cos()))
+    return sum(Pair.apply(x, b=x.cos()))
+
+
 FAULTS = {
     "Cube": Cube.apply,
     "of Cube": bound_early,
     "backward of Cube": in_a_reentrant_checkpoint,
-    "Pair": lambda x: sum(Pair.apply(x, b=x.cos())),
+    "Pair": pair,
     "Doubled": lambda x: Doubled.apply(x + 1),
     "culprits::triple": lambda x: triple(x, shift=2),
     "culprits::product": lambda x: product([x, x.sin()]),
