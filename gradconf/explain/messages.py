@@ -109,6 +109,7 @@ def _wrong_region(region: Region, jacobian: Jacobian) -> CheckFailed:
         input=source.path,
         output=target.path,
         output_index=target.element,
+        region=tuple(slice(span.start, span.stop) for span in region.box),
     )
 
 

@@ -20,6 +20,9 @@ from gradconf.oracles.stencils import BOTH_SIDES, ONE_SIDE, Estimate
 
 _MOST_ROWS = 2**15  # in one ladder, to bound memory
 _AIM = 1 / 16  # of what is allowed: the error at which an entry's ladder stops
+_MOST_ACCUSED = (
+    8  # rows of one input that are examined in turn; each may take a hundred evaluations
+)
 _EXCUSED = 16  # widths of a corner: several kinks that meet there may leave autograd so far off
 _OTHER_STEPS = (0.71875, 0.546875)  # of few bits, to add exactly, but far from a power of two
 
@@ -141,7 +144,9 @@ class Judge:
         )
         wrong = open_ & ~kink & self._differs(doubt, best)
         distance = self._distance(doubt, best)
-        while wrong.any():
+        for _ in range(_MOST_ACCUSED):
+            if not wrong.any():
+                break
             row = int(distance.masked_fill(~wrong, -1).argmax()) // len(doubt.columns)
             self._confirm(doubt, best, row, [both, left, right])
             has_jumps |= self._restate(doubt, best, row)
@@ -267,7 +272,8 @@ class Judge:
                     best.slope[row, offset, None] * scale,
                     best.error[row, offset, None] * abs(scale),
                 )
-                if found := over_the_stairs(line, doubt.rows[row, None], near):
+                distance = float(self._distance(doubt, best)[row, offset]) * abs(scale)
+                if found := over_the_stairs(line, doubt.rows[row, None], near, distance):
                     best.slope[row, offset] = found.slope[0] / scale
                     best.error[row, offset] = found.error[0] / abs(scale)
                     changed = True

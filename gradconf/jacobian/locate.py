@@ -143,7 +143,10 @@ class Search:
         )
         analytical, estimate = along(line.direction), self._measure(line, row, 0)
         rows = torch.tensor([row], device=direction.device)
-        estimate = over_the_stairs(line, rows, estimate) or estimate
+        estimate = (
+            over_the_stairs(line, rows, estimate, abs(analytical - float(estimate.slope)))
+            or estimate
+        )
         slope, error = map(float, estimate)
         size = self._sizes.of(self._jacobian.subject.outputs.part_at(row), input)
         length = float(line.direction.abs().sum())

@@ -26,6 +26,8 @@ CLEAR_AMONG_MANY, _REACHES = 128, 3
 _CLEAR_ALONE = 8  # for one entry: a secant this much nearer to one slope than the other is is on it
 _INSIDE_A_STAIR = 256  # a clean window may end just short of a jump, so measure well inside it
 _UNDER_A_STAIR = 2.0**-30  # a 32nd of the narrowest stair that a single difference could fit on
+# Of an output: a jump as low as this is a rounding, even if too few lie in reach to show a slope.
+_LAST_DIGITS = 2.0**-13
 
 Aim = Callable[[Estimate], Tensor]  # the error that is small enough, for each row
 
@@ -57,19 +59,24 @@ def measure(line: Line, aim: Aim, rows: Tensor | None = None) -> Measured:
     return Measured(best, on_stairs)
 
 
-def over_the_stairs(line: Line, row: Tensor, near: Estimate) -> Estimate | None:
-    """The slope of one row at larger steps, if `near` is only that of one stair."""
+def over_the_stairs(line: Line, row: Tensor, near: Estimate, distance: float) -> Estimate | None:
+    """The slope of one row at larger steps, if `near` may be only that of one stair.
+
+    `distance` is what is to be explained: how far autograd is from `near`.
+    """
     __tracebackhide__ = True
-    errors: dict[float, Tensor] = {}
+    differences, rough, height = line.differences, inf, 0.0
+    value = float(differences.largest_spacing[row]) / differences.own.roundoff
     for reach in _upward(line, line.first):
         window = line.window(reach, row)
-        errors[reach] = window.error
-        if _conflict(window, near):
+        conflict = bool(_conflict(window, near))
+        if rough == inf and (conflict or MARGIN**2 * window.error >= distance):
             # The first jump is best seen at the first reach that is not clean.
-            gap = (window.slope - near.slope).abs()
-            rough = next((each for each in errors if MARGIN * errors[each] >= gap), reach)
-            is_torn = line.is_torn(float(near.slope), float(gap), rough, row)
-            return _over_many_stairs(line, row, rough) if is_torn else None
+            rough, height = reach, line.jump_height(float(near.slope), distance, reach, row)
+            if not height:
+                return None
+        if height and (conflict or height < _LAST_DIGITS * value):
+            return _over_many_stairs(line, row, rough)
     return None
 
 

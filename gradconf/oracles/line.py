@@ -1,6 +1,7 @@
 """The function along one direction: its slope at a given reach, its jumps and its breaks."""
 
 from collections.abc import Sequence
+from itertools import pairwise
 from math import floor, inf, log2
 
 import torch
@@ -116,23 +117,26 @@ class Line:
         doubt += MARGIN * (near.error + (self.rounding(rows) + roundoff * ends.abs()) / tiny)
         return added.where(doubt < added.abs(), 0)
 
-    def is_torn(self, slope: float, gap: float, reach: float, row: Tensor) -> bool:
-        """Whether halving leads to a jump in one row, which adds about `gap` to its `slope`."""
+    def jump_height(self, slope: float, gap: float, reach: float, row: Tensor) -> float:
+        """Of a jump that halving leads to in one row, or zero. It adds about `gap` to `slope`."""
         __tracebackhide__ = True
 
         def surplus(ends: tuple[float, float]) -> float:
             low, high = self.changes(ends, row)[:, 0].tolist()
             return abs(float(high - low) - slope * (ends[1] - ends[0]))
 
-        low, high, noise = min(self.stencil.sides[-1], 0) * reach, reach, float(self.rounding(row))
-        while high - low > _GROWTH * self.finest:
+        nodes = sorted(node * reach for node in (0, *self.stencil.nodes))
+        (low, high), noise = max(pairwise(nodes), key=surplus), float(self.rounding(row))
+        spacing = self.differences.own.roundoff * reach  # of the steps themselves
+        noise += spacing * (abs(slope) + gap)
+        while high - low > _GROWTH * max(self.finest, spacing):
             middle = (low + high) / 2
             low, high = max((low, middle), (middle, high), key=surplus)
             if not (height := surplus((low, high))) > _GROWTH * noise:
-                return False
+                break
             if height > _SHEER * (abs(slope) + gap) * (high - low):
-                return True
-        return False
+                return height
+        return 0.0
 
     def breaks(self, rows: Rows) -> Tensor:
         """The rows with a jump, a pole or the end of the domain at the inputs, on this side."""

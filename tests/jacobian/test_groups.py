@@ -38,6 +38,7 @@ def test_a_faint_region_is_named():
     error = failure_of(lambda x: (scaled_gradient(x, factors) + 3).square().mean(), x)
     assert error.cause == "wrong_gradient" and error.input_index is None
     assert "moved together" in str(error) and ", 448:" in str(error)
+    assert error.region[1].start == 448
 
 
 @pytest.mark.parametrize("options", [{}, {"check_backward_ad": False}])

@@ -108,3 +108,13 @@ def test_no_jacobian_is_built_where_torchs_own_step_fails():
     x = (_positive(2000).detach() * 3e-6).requires_grad_()
     verdict = decided(torch.log, x)
     assert verdict.passed and verdict.evaluations < 300
+
+
+@pytest.mark.parametrize("weight", [1e-2, 1e-4])
+def test_a_weak_dependence_under_an_unseen_rounding_is_not_accused(weight):
+    def kernel(x):
+        exact = 1 + weight * x.sin()
+        return exact + (torch.from_numpy(exact.detach().numpy().astype("float32")) - exact).detach()
+
+    assert not decided(kernel, leaf(12)).is_bug
+    assert decided(lambda x: x + (x.round() - x).detach(), leaf(12)).is_bug
