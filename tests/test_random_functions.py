@@ -1,7 +1,9 @@
 """A short differential test. `python -m tests.benchmarks differential` is the long one."""
 
+import pytest
+
 import gradconf
-from tests.random_functions import tally
+from tests.random_functions import Case, tally
 
 
 @gradconf.slow
@@ -10,3 +12,8 @@ def test_no_fault_passes_and_no_right_gradient_is_accused():
     assert misjudged == []
     assert counts["faults beyond twice the tolerance"] > 50 and counts["float32 faults"] > 20
     assert counts["right: pass"] > 180
+
+
+@pytest.mark.parametrize("seed", [1346, 1452, 1827, 2144, 2211])
+def test_rounding_in_a_weak_or_constant_output_is_not_accused(seed):
+    assert Case.draw(seed).verdict(faulty=False) != "wrong_gradient"

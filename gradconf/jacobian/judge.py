@@ -309,8 +309,9 @@ class Judge:
             # Where nothing moves, large terms may have cancelled exactly, but not in the gradient.
             residue = 10 * OWN_ROUNDING * own.roundoff * (size.typical or 1)
             is_still = self._size(doubt, slopes.slope) <= self._size(doubt, slopes.error)
-            limit += MARGIN * grain.roundoff * self._sizes.of_rows(doubt.rows)[:, None]
-            limit += residue * is_still
+            steepest, noise = (each[:, None] for each in self._sizes.of_rows(doubt.rows))
+            limit += MARGIN * grain.roundoff * steepest
+            limit += (residue + noise) * is_still
         return (limit < inf) & (self._distance(doubt, slopes) > limit)
 
     def _passes_in_torch(self, doubt: _Doubt) -> Tensor:

@@ -28,6 +28,7 @@ class Sizes:
         self._differences = differences
         self._draws = Draws(differences.subject.inputs.device, stream=6)
         self._steepest = differences.subject.outputs.zeros()
+        self._noise = self._steepest + inf
         self._known: dict[range, list[tuple[float, float]]] = {}
 
     def of(self, output: int, input: int) -> Size:
@@ -51,10 +52,11 @@ class Sizes:
             for output, size in enumerate(self._measured(range(differences.subject.inputs.size)))
         )
 
-    def of_rows(self, rows: Tensor) -> Tensor:
+    def of_rows(self, rows: Tensor) -> Estimate:
+        """Each row's steepest slope, and its least error, along dense directions."""
         __tracebackhide__ = True
         self._measured(range(self._differences.subject.inputs.size))
-        return self._steepest[rows]
+        return Estimate(self._steepest[rows], self._noise[rows].nan_to_num(0, 0))
 
     def largest(self) -> float:
         """The steepest slope that stands clear of its error, or zero."""
@@ -72,9 +74,10 @@ class Sizes:
                 direction = self._draws.direction(differences.subject.inputs, columns)
                 direction = direction * differences.room.scales
                 line = Line.roomiest(differences, direction, differences.precision.dense_reach)
-                slopes = clear_slopes(
-                    differences, measure(line, aiming(differences, _ROUGHLY)).estimate
-                )
+                estimate = measure(line, aiming(differences, _ROUGHLY)).estimate
+                if len(columns) == differences.subject.inputs.size:
+                    self._noise = self._noise.minimum(estimate.error)
+                slopes = clear_slopes(differences, estimate)
                 slopes *= sqrt(len(columns)) / float(line.direction.norm())
                 self._steepest = self._steepest.maximum(slopes.abs())
                 for output, part in enumerate(outputs.parts):

@@ -73,8 +73,8 @@ def over_the_stairs(line: Line, row: Tensor, near: Estimate, distance: float) ->
         if rough == inf and (conflict or MARGIN**2 * window.error >= distance):
             # The first jump is best seen at the first reach that is not clean.
             rough, height = reach, line.jump_height(float(near.slope), distance, reach, row)
-            if not height:
-                return None
+            if not height * line.stencil.misfit_gain * MARGIN**3 > distance * reach:
+                return None  # it is curvature or a kink that is rough
         if height and (conflict or height < _LAST_DIGITS * value):
             return _over_many_stairs(line, row, rough)
     return None

@@ -16,6 +16,7 @@ from tests.benchmarks.timing import race, report
 from tests.benchmarks.workloads import WORKLOADS
 from tests.functions import counting, leaf, scaled_gradient, sine, with_entries
 from tests.operators import torch_gradcheck
+from tests.random_functions import tally
 
 
 def sizes():
@@ -119,6 +120,12 @@ def faults():
         except gradconf.CheckFailed as error:
             located += fault.is_named_by(error)
     print(f"{located} of 1000 caught and located")
+
+
+def differential():
+    """5,000 random compositions, each right and with a planted fault, beside torch's full mode."""
+    counts, misjudged = tally(range(10_000, 15_000))
+    print(*(f"{count:>6} {fact}" for fact, count in sorted(counts.items())), misjudged, sep="\n")
 
 
 def float32():
