@@ -21,8 +21,6 @@ from gradconf.oracles.reference import Reference, has_gradient
 from gradconf.oracles.room import Room
 from gradconf.twins import UNDECIDED, Twins
 
-_RESIDUE = 16  # roundings of the largest terms, where the true derivative is far less than one
-
 
 class Derivatives:
     """One for each call, since both modes share their finite differences."""
@@ -70,21 +68,11 @@ class Derivatives:
         is_disputed = bool(self.verdicts) and self.verdicts[-1].shown is Shown.DISPUTED
         try:
             return not self._twins.by_wider_dtype(mode, columns)
-        except CheckFailed as error:
-            if is_disputed or self._is_a_residue(error):  # autograd's rounding may explain it
+        except CheckFailed:
+            # Where terms cancel, float32 leaves a residue in the gradient that float64 does not.
+            if is_disputed or self._sizes.has_a_still_output():
                 return False
             raise
-
-    def _is_a_residue(self, error: CheckFailed) -> bool:
-        """Whether a difference is what is left where terms as large as any derivative cancel."""
-        if error.analytical is None or error.numerical is None:
-            return False
-        size = max(self._sizes.largest(), self._subject.magnitude)
-        rounding = _RESIDUE * self._differences.own.roundoff * size
-        return (
-            abs(error.analytical - error.numerical) <= rounding
-            and abs(error.numerical) < rounding / _RESIDUE**2
-        )
 
     def _by_differences(self, mode: Mode, columns: range) -> None:
         __tracebackhide__ = True

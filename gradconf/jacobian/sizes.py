@@ -58,6 +58,11 @@ class Sizes:
         self._measured(range(self._differences.subject.inputs.size))
         return Estimate(self._steepest[rows], self._noise[rows].nan_to_num(0, 0))
 
+    def has_a_still_output(self) -> bool:
+        __tracebackhide__ = True
+        every = range(self._differences.subject.inputs.size)
+        return not all(typical for typical, _ in self._measured(every))
+
     def largest(self) -> float:
         """The steepest slope that stands clear of its error, or zero."""
         __tracebackhide__ = True
