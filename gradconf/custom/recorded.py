@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
+from inspect import ismethod
 from typing import Any, NamedTuple
 
 import torch
@@ -14,6 +15,7 @@ from gradconf.custom.identity import Identity
 from gradconf.function import tree
 from gradconf.function.arithmetic import widened
 from gradconf.function.layouts import copy_with_strides
+from gradconf.function.snapshot import Snapshot
 from gradconf.function.stand_ins import with_attributes
 
 _ON_THE_SAME_TENSORS = (
@@ -36,7 +38,10 @@ class Recorded(NamedTuple):
 
     @contextmanager
     def as_it_ran(self) -> Iterator[Request]:
+        """Afterwards, whatever the arguments share with their owner is as it was."""
         with ExitStack() as stack:
+            held = _held_by(self.request)
+            stack.callback(held.put_back, held.kept)
             for device, dtype in self.autocast.items():
                 stack.enter_context(torch.autocast(device, dtype))
             yield self.request
@@ -52,6 +57,17 @@ class Recorded(NamedTuple):
         )
         inputs, kwargs = tree.replace(given, wide)
         return Recorded(self.request._replace(inputs=inputs, kwargs=kwargs), {})
+
+
+def _held_by(request: Request) -> Snapshot:
+    """State objects, and attributes of tensors such as `weight.main_grad`, are not copies."""
+    given = (*request.inputs, *request.kwargs.values())
+    held = Snapshot({id(each) for each in given})  # the checks put a tensor argument back
+    for each in given:
+        held.add(each.__self__ if ismethod(each) else each)
+    for tensor in held.tensors:  # which grows meanwhile
+        held.add(vars(tensor))
+    return held
 
 
 def _wide(tensor: Tensor) -> torch.dtype:

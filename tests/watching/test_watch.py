@@ -1,6 +1,7 @@
 import gc
 import random
 import threading
+import types
 import weakref
 
 import pytest
@@ -199,3 +200,28 @@ def test_an_error_in_the_block_passes_through():
         wrong_sine(leaf(2))
         raise KeyError
     assert not found and "apply" not in vars(Function.__base__)
+
+
+def test_state_in_attributes_and_in_arguments_is_put_back():
+    class Fused(Function):
+        @staticmethod
+        def forward(ctx, weight, state):
+            state.steps.add_(1)
+            state.history.append(state.count)
+            state.count += 1
+            ctx.main_grad = weight.main_grad
+            return weight * 2
+
+        @staticmethod
+        def backward(ctx, grad):
+            ctx.main_grad += grad
+            return 2 * grad, None
+
+    weight = nn.Parameter(leaf(3).detach())
+    weight.main_grad = torch.zeros_like(weight)
+    state = types.SimpleNamespace(steps=torch.zeros(()), history=[], count=0)
+    with gradconf.watch() as found:
+        Fused.apply(weight, state).sum().backward()
+    assert found[0].checked
+    assert weight.main_grad.tolist() == [1, 1, 1]
+    assert (state.steps.item(), state.history, state.count) == (1, [0], 1)
