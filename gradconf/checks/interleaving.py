@@ -17,7 +17,7 @@ from gradconf.function.space import is_float, is_strided
 from gradconf.function.state import same_values
 from gradconf.trials import advising, has_backward, raising
 
-_KEPT = 0.75  # of each element's distance from the mean: far more change than any rounding
+_KEPT = 0.75  # of each element's distance from a centre: far more change than any rounding
 _SCALED = 1 - 2.0**-6  # for equal elements: two steps of bfloat16, and yet close to the input
 _SHARED = (
     "A layer that is used twice, two views of a batch, and pipelined micro-batches all do that.",
@@ -123,12 +123,14 @@ def _other_batch(call: Call, mirrored: bool) -> list[Tensor]:
 
 
 def _other_values(values: Tensor, mirrored: bool) -> Tensor:
-    """Mirrored and drawn toward their mean, values keep their range, and a matrix stays positive
-    definite. Only scaled, they also keep their order and their zeros.
+    """Mirrored and drawn toward a point above their mean, values get another order, scale and mean,
+    yet keep their range, and a matrix stays positive definite. Only scaled, they also keep their
+    order and their zeros.
     """
     if mirrored and values.numel() > 1:
-        mean = values.mean().nan_to_num_(0, 0, 0)
-        other = values.flip(tuple(range(values.dim()))).mul_(_KEPT).add_(mean, alpha=1 - _KEPT)
+        finite = values.nan_to_num(0, 0, 0).reshape(-1)
+        centre = finite.mean() / 2 + finite[finite.real.argmax()] / 2
+        other = values.flip(tuple(range(values.dim()))).mul_(_KEPT).add_(centre, alpha=1 - _KEPT)
         if not torch.equal(other, values):
             return other
     return values * _SCALED

@@ -109,3 +109,13 @@ def test_a_missing_backward_is_left_to_backward_ad():
     func, x = lambda x: torch.igamma(x.exp(), x.exp()), leaf(3)
     assert failure_of(func, x, **STRICT).check == "backward_ad"
     assert failure_of(func, x, **alone("interleaving")).cause == "unsupported"
+
+
+@pytest.mark.parametrize("shape", [(3, 4), (1, 8)])
+@pytest.mark.parametrize("statistic", [torch.mean, torch.std, torch.amax, torch.argmax])
+def test_a_shared_statistic(shape, statistic):
+    def scale(x):
+        return statistic(x) + 1
+
+    func = with_workspace(lambda x: x * scale(x), scale)
+    assert failure_of(func, leaf(*shape), **alone("interleaving")).check == "interleaving"
