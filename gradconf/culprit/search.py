@@ -25,6 +25,14 @@ from gradconf.function.interruptions import is_interruption
 MOST_NAMED = 3
 _MOST_CHECKED = 12  # calls that are checked alone
 _MOST_PASSES = 2**11  # of a full Jacobian in such a check: a fault that has shown needs none
+_BY_AN_ORACLE = (
+    "backward_ad",
+    "forward_ad",
+    "parameters",
+    "second_order",
+    "shapes",
+    "special_values",
+)
 
 
 class Culprit(NamedTuple):
@@ -38,16 +46,26 @@ def find_culprits(call: Call, error: CheckFailed, checks: Sequence[str]) -> list
     # Reverse mode can stand for forward mode only if it is seen to give the same wrong number.
     is_reverse = "backward_ad" in checks
     if is_reverse or (checks == ["forward_ad"] and isinstance(error.analytical, float)):
-        witness = witness_of(call, error)
+        witness = _if_true(call, witness_of(call, error))
         found = _by_witness(witness, checks) if witness else []
         if not found and is_reverse and is_first_order:
             found = _in_double(call, error, checks)
         if found or (witness and is_first_order):
             return found
-    if is_first_order and error.output_index is not None and call.request.reference is None:
+    if call.request.reference is not None:  # which says nothing of a Function alone
+        checks = [check for check in checks if check not in _BY_AN_ORACLE]
+    elif is_first_order and error.output_index is not None:
         # Without a share to show for it, a Function that fails alone may still be harmless here.
         checks = [check for check in checks if check != "backward_ad"]
     return _only_one_to_fail(call, checks) if checks else []
+
+
+def _if_true(call: Call, witness: Witness | None) -> Witness | None:
+    """Finite differences speak for a reference only where they give its derivative."""
+    reference = call.derivatives.reference
+    if witness is None or reference is None or not isfinite(witness.analytical):
+        return witness
+    return witness if reference.using(witness.agrees_with) else None
 
 
 def _by_witness(witness: Witness, checks: Sequence[str]) -> list[Culprit]:
@@ -70,7 +88,7 @@ def _in_double(call: Call, error: CheckFailed, checks: Sequence[str]) -> list[Cu
     place.analytical = place.numerical = None
     try:
         with Call.derived(call, wide.request) as other:
-            witness = witness_of(other, place)
+            witness = _if_true(call, witness_of(other, place))
             return _by_witness(witness, checks) if witness else []
     except Exception as refusal:
         if is_interruption(refusal):

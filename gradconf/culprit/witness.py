@@ -13,9 +13,11 @@ from gradconf.culprit.tap import Tap
 from gradconf.failure import CheckFailed
 from gradconf.function.draws import Draws
 from gradconf.function.space import Space, largest
+from gradconf.function.twin import Twin
 
 # A witness is this sharp, relative to its mismatch, so that shares of a few percent can be told.
 SHARP = 0.01
+_NEAR_A_TWIN = 5 * SHARP  # a twin has neither the step's error nor the function's rounding
 # Without the engine's number to match, this many steps in a row must agree: two do so by chance.
 _AGREEING = 3
 _DOUBLE_STEPS = (1e-6, 1e-5, 1e-4, 1e-3, 1e-2, 1e-7, 1e-8, 1e-9, 1e-10)
@@ -41,6 +43,10 @@ class Witness(NamedTuple):
             results = subject.run(tensors)
         cotangents = subject.outputs.split(self.weights.clone())
         return _dot(self.direction, subject.gradient_at(tensors, results, cotangents))
+
+    def agrees_with(self, twin: Twin) -> bool:
+        true = _dot(self.direction, twin.pull(self.weights))
+        return abs(true - self.numerical) <= _NEAR_A_TWIN * abs(self.mismatch)
 
     def by_differences(self, tap: Tap | None = None) -> float:
         """It evaluates the function ahead of the inputs, and then behind them."""

@@ -393,3 +393,14 @@ def test_a_rule_can_match_the_culprit():
 @pytest.mark.parametrize("seed", range(6))
 def test_a_fault_that_is_planted_in_a_model(seed):
     assert models.trial(models.MODELS[seed % 3], random.Random(seed), torch.float64)[0] == "right"
+
+
+@pytest.mark.parametrize("dtype", [torch.float64, torch.bfloat16])
+def test_a_surrogate_that_the_reference_shares_is_not_named(dtype):
+    through = custom(torch.round, lambda x, g: g)
+
+    def reference(x):
+        return x + (x.round() - x).detach() + x.sin()
+
+    x = leaf(8, dtype=dtype)
+    assert culprit_of(lambda x: through(x) + x.sin().detach(), x, reference=reference)[0] is None
