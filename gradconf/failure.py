@@ -28,6 +28,7 @@ class CheckFailed(GradcheckError):
     output_index: tuple[int, ...] | None = None
     analytical: float | complex | None = None
     numerical: float | complex | None = None
+    region: tuple[slice, ...] | None = None  # bounds the elements at fault, where that is known
     operator: str | None = None  # what an `unsupported` error blames, where that is known
     culprit: str | None = None  # what inside the function is to blame, with its file and line
 

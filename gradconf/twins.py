@@ -17,10 +17,11 @@ from gradconf.function.space import largest
 from gradconf.function.subject import Subject
 from gradconf.function.twin import Refused, Twin, refusing, wider_dtypes
 from gradconf.jacobian.against import Against, Mismatch
+from gradconf.jacobian.ties import differ_only_at_ties
 from gradconf.jacobian.tolerance import Tolerance
 from gradconf.jacobian.verdict import Route, Shown, Verdict
 from gradconf.oracles.hidden_casts import rounds_unseen
-from gradconf.oracles.reference import Reference
+from gradconf.oracles.reference import Reference, lost_output
 
 UNDECIDED = ("precision", "too_large")
 # Of the largest element of a gradient: a smooth one moves less within a rounding of the inputs.
@@ -50,6 +51,8 @@ class Twins:
             __tracebackhide__ = True
             if not reference.covers(twin, columns):
                 return False
+            if path := lost_output(twin, columns):
+                raise mismatches.no_history(path)
             against = self._against(twin, reference.eager)
             found = against.outputs() or against.derivatives(mode, columns)
             self._note("a reference", before, found)
@@ -58,6 +61,9 @@ class Twins:
             self._require_repeatable()
             if found.kind == "output" and (twin.has_drawn or subject.binding.random.has_drawn()):
                 raise mismatches.other_draws(found)
+            is_derivative = found.why == "wrong" and found.kind != "output"
+            if is_derivative and differ_only_at_ties(subject, twin, mode, columns):
+                raise mismatches.at_ties(found)
             raise mismatches.mismatch_failure(found, subject, "the reference")
 
         return reference.using(compare)

@@ -506,3 +506,60 @@ def test_a_reference_costs_one_evaluation():
     func, reference = counting(kernels.swiglu_kernel(None, BF16)), counting(kernels.swiglu)
     assert gradcheck(func, (narrow(9, 9), narrow(9, 9, seed=1)), reference=reference)
     assert func.calls <= 2 and reference.calls == 1
+
+
+@each([BF16, torch.float64])
+@pytest.mark.parametrize(
+    "kernel",
+    [
+        lambda x: (x.sin(), (x * 2).detach()),
+        lambda x: (x.sin(), None),
+        lambda x: {"sine": x.sin(), "double": (x * 2).detach()},
+    ],
+)
+def test_an_output_may_not_lose_the_gradient_that_the_reference_gives_it(kernel, dtype):
+    x = narrow(4, 8, dtype=dtype)
+    found = failure_of(kernel, x, reference=lambda x: (x.sin(), x * 2))
+    assert (found.cause, found.output, found.region) == ("wrong_gradient", "output[1]", None)
+    assert gradcheck(kernel, x, reference=lambda x: (x.sin(), (x * 2).detach()))
+
+
+def test_an_output_whose_gradient_is_zero_may_be_detached():
+    reference = lambda x: (x.sin(), x.round())  # noqa: E731
+    assert gradcheck(lambda x: (x.sin(), x.detach().round()), leaf(5), reference=reference)
+    assert gradcheck(torch.sin, leaf(5), reference=lambda x: (x.sin(), x * 2))
+
+
+@pytest.mark.parametrize("mean", [20, 50])
+@pytest.mark.parametrize("terms", [(1, 1), (1, 0), (0, 1)])
+def test_curvature_at_a_large_mean_excuses_no_missing_term(mean, terms):
+    def norm(x):
+        return F.layer_norm(x.float(), x.shape[-1:]).to(x.dtype)
+
+    def backward(x, g):
+        y, g = norm(x.float()), g.float()
+        parts = g.mean(-1, True), y * (g * y).mean(-1, True)
+        spread = (x.float().var(-1, correction=0, keepdim=True) + 1e-5).sqrt()
+        return ((g - terms[0] * parts[0] - terms[1] * parts[1]) / spread).to(x.dtype)
+
+    x = (narrow(8, 64).detach() + mean).requires_grad_()
+    assert gradcheck(custom(norm, backward), x, reference=norm, raise_exception=False) == all(terms)
+
+
+@pytest.mark.parametrize("options", [{}, {"check_backward_ad": False, "check_forward_ad": True}])
+def test_two_ways_to_break_a_tie_are_a_kink(options):
+    x = torch.tensor([[1, 3, 3, 3], [0, 0, -1, -2], [4, 1, 2, -4]], dtype=BF16, requires_grad=True)
+    for kernel, reference in [
+        (lambda x: x.max(-1)[0], lambda x: x.amax(-1)),
+        (lambda x: x[2].abs().max(-1)[0], lambda x: x[2].abs().amax(-1)),
+    ]:
+        assert failure_of(kernel, x, reference=reference, **options).cause == "kink"
+
+
+def test_ties_hide_no_fault():
+    x = torch.tensor([[1, 3, 3], [2, 0, 1]], dtype=BF16, requires_grad=True)
+    to_each = custom(lambda x: x.amax(-1, True), lambda x, g: g * (x == x.amax(-1, True)))
+    assert failure_of(to_each, x, reference=lambda x: x.amax(-1, True)).cause == "wrong_gradient"
+    equal = torch.ones(6, dtype=BF16, requires_grad=True)
+    halved = custom(lambda x: x - x.mean(), lambda x, g: (g - g.mean()) / 2)
+    assert failure_of(halved, equal, reference=lambda x: x - x.mean()).cause == "wrong_gradient"

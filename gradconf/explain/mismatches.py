@@ -48,6 +48,26 @@ def mismatch_failure(found: Mismatch, subject: Subject, truth: str) -> CheckFail
     return failure("precision", headline, advice, **fields)
 
 
+def no_history(path: str) -> CheckFailed:
+    return failure(
+        "wrong_gradient",
+        f"{path} has a gradient in the reference, but none in the function",
+        "The function leaves it out, detaches it, or marks it as non-differentiable. If that is",
+        "meant, detach it in the reference too.",
+        output=path,
+    )
+
+
+def at_ties(found: Mismatch) -> CheckFailed:
+    return failure(
+        "kink",
+        f"{_what(found)} differs from that of the reference only where inputs are tied",
+        "There is no derivative at a tie, and the two share the gradient out in different ways.",
+        "Choose inputs without equal values, or a reference that breaks ties as the function does.",
+        **{_side(found): found.path},
+    )
+
+
 def other_draws(found: Mismatch) -> CheckFailed:
     return failure(
         "nondeterministic",

@@ -33,7 +33,7 @@ class Grid(NamedTuple):
     bits: int
     stretch: float
     tiny: float = 0.0  # the smallest normal number, under which the spacing stays the same
-    side: int = 0  # with 1 only the inputs are rounded, and with -1 they move as far the other way
+    side: float = 0  # unless 0, only the inputs move, by this multiple of their rounding
 
     def rounded(self, tensor: Tensor) -> Tensor:
         if tensor.is_complex():

@@ -61,6 +61,7 @@ class TwinBinding(Binding):
         source.reset()
         self.wide = wide
         self.extras: dict[str, Tensor] = {}  # the latest outputs that are not differentiated
+        self.unpaired: dict[str, Tensor] = {}  # those that have a history here, with it
         self.reached: list[int] | None = None  # the variables that the outputs depend on
         self._original, self._func = original, func
         self._partners = partners_in(func, source)
@@ -138,6 +139,11 @@ class TwinBinding(Binding):
             self.extras = {path: dense(each) for path, each in found.items() if is_float(each)}
         else:
             picked = self._original.pick(result)
+            # A function that returns one bare tensor claims nothing about further results.
+            is_bare = [part.path for part in parts] == ["output"]
+            paired = set(range(len(found)) if is_bare else self._original._picked)
+            found = {path: each for n, (path, each) in enumerate(found.items()) if n not in paired}
+        self.unpaired = {path: each for path, each in found.items() if each.requires_grad}
         if len(picked) < len(parts):
             raise ValueError(f"nothing is returned for {parts[len(picked)].path}")
         # A subject takes an output without a history for a constant, and would leave it out.

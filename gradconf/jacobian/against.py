@@ -16,7 +16,7 @@ from gradconf.function.once import once
 from gradconf.function.space import Part, Space, dense, largest
 from gradconf.function.subject import Subject
 from gradconf.function.twin import Refused, Twin
-from gradconf.jacobian.agreement import Agreement, rms
+from gradconf.jacobian.agreement import NEARER, Agreement, rms
 from gradconf.jacobian.products import Kind, Product, WrongEntry, pieces
 from gradconf.jacobian.tolerance import Size, Tolerance
 from gradconf.oracles.rounding import (
@@ -218,13 +218,20 @@ class Against:
                 yield
         for grid in grade.grids(_RUNS // 2, _COARSER):
             with suppress(Refused):
-                ahead, behind = (self._on(grid._replace(side=side), measure) for side in (1, -1))
+                far, near = (self._bends(open_, measure, grid, side) for side in (1, 1 / NEARER))
                 for number, each in open_.items():
-                    each.allow_for_jumps(ahead[number], behind[number])
+                    each.allow_for_jumps(far[number], near[number])
         yield
         if self._eager is not None and grade.bits >= SINGLE.bits:
             self._measure_the_function(open_, measure)
             yield
+
+    def _bends(
+        self, open_: dict[int, Agreement], measure: Measure, grid: Grid, side: float
+    ) -> dict[int, Tensor]:
+        __tracebackhide__ = True
+        ahead, behind = (self._on(grid._replace(side=each), measure) for each in (side, -side))
+        return {n: each.bend(ahead[n], behind[n]) for n, each in open_.items()}
 
     def _on(self, grid: Grid, measure: Measure) -> Sequence[Tensor]:
         __tracebackhide__ = True

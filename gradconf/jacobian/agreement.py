@@ -14,6 +14,7 @@ _CHUNK = 2**16  # elements that stay in the cache
 # A single error is this many times its measured size about once in a million, at the default
 # factor. Over n equal elements the margin falls as 1 / sqrt(n).
 _SINGLE = 4
+NEARER = 2**10  # a step so much shorter crosses hardly any kink, yet float64 resolves its bend
 _CANCELLED = 2**-6  # of its rounding: a tensor that is less is zero, and is shown to be so
 
 
@@ -79,9 +80,17 @@ class Agreement:
         self._gain_noise = max(self._gain_noise, self._gain(change))
         self._raise_noise(change.abs() * share)
 
-    def allow_for_jumps(self, ahead: Tensor, behind: Tensor) -> None:
-        """From runs at opposite sides of the inputs, in whose sum only a crossed kink is left."""
-        self._raise_noise((self._change(ahead) + self._change(behind)).abs() / 2)
+    def bend(self, ahead: Tensor, behind: Tensor) -> Tensor:
+        """From runs at opposite sides of the inputs, whose sum leaves kinks and curvature."""
+        return (self._change(ahead) + self._change(behind)).abs() / 2
+
+    def allow_for_jumps(self, far: Tensor, near: Tensor) -> None:
+        """From the bends at two steps. Curvature falls with the step's square, and excuses nothing.
+
+        A `near` that has not even fallen in proportion has crossed a kink itself.
+        """
+        curvature = (near * NEARER**2).masked_fill_(near * NEARER > far, 0)
+        self._raise_noise((far - 2 * curvature).clamp_(min=0))  # twice, for the higher orders
 
     def allow_for_own(self, again: Tensor) -> None:
         """From the function's own result at inputs that differ in their last digits."""

@@ -11,9 +11,9 @@ from gradconf.function.draws import Draws
 from gradconf.function.modules import Weight
 from gradconf.function.once import once
 from gradconf.function.partners import partners_in
-from gradconf.function.space import Part, largest
+from gradconf.function.space import Part, Space, largest
 from gradconf.function.subject import Subject
-from gradconf.function.twin import Refused, Twin, wider_dtypes
+from gradconf.function.twin import Refused, Twin, refusing, wider_dtypes
 from gradconf.oracles.rounding import finest_grids
 
 T = TypeVar("T")
@@ -100,6 +100,21 @@ def has_gradient(twin: Twin) -> bool:
         with twin.rounding_to(grid):
             noise = noise.maximum((twin.pull(weights) - gradient).abs())
     return not largest(gradient) <= _CLEAR * largest(noise)
+
+
+def lost_output(twin: Twin, columns: range) -> str | None:
+    """An output that has a gradient in the twin, while the function gives it none."""
+    __tracebackhide__ = True
+    binding, inputs = twin.binding, twin.subject.inputs
+    for path in list(binding.unpaired):
+        with refusing():
+            binding.call(binding.tensors)  # a graph may serve only one pass
+            results = [binding.strided(binding.unpaired[path])]
+            weights = Draws(inputs.device).tensors(Space([path], results, inputs.device))
+            gradient = twin.subject.gradient_at(binding.tensors, results, weights)
+        if gradient[columns.start : columns.stop].nan_to_num(0).any():
+            return path
+    return None
 
 
 def _form(part: Part) -> str:
