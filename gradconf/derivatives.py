@@ -70,7 +70,9 @@ class Derivatives:
             return not self._twins.by_wider_dtype(mode, columns)
         except CheckFailed:
             # Where terms cancel, float32 leaves a residue in the gradient that float64 does not.
-            if is_disputed or self._sizes.has_a_still_output():
+            if is_disputed or self._twins.ask_wider(
+                lambda wide: Derivatives(wide, self._settings)._sizes.has_a_still_output()
+            ):
                 return False
             raise
 

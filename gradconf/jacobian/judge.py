@@ -249,6 +249,8 @@ class Judge:
             lines = [self._line(column, each) for each in (0, -1, 1)]
             errors = [float(each.window(each.first, doubt.rows[row, None]).error) for each in lines]
             is_clean = max(errors) / self._scale(column) < distance * _AIM**3
+            # Stairs that keep in step with the nodes look clean too, but shift a slope only a little.
+            is_clean &= distance > abs(given) / MARGIN**2
             for share in () if is_clean or distance == inf else _OTHER_STEPS:
                 scale = share * self._scale(column) * (side or 1)
                 other = Line(self._differences, share * line.direction, line.stencil)
