@@ -530,7 +530,7 @@ def test_an_output_whose_gradient_is_zero_may_be_detached():
     assert gradcheck(torch.sin, leaf(5), reference=lambda x: (x.sin(), x * 2))
 
 
-@pytest.mark.parametrize("mean", [20, 50])
+@pytest.mark.parametrize("mean", [20, 50, 100, 200])
 @pytest.mark.parametrize("terms", [(1, 1), (1, 0), (0, 1)])
 def test_curvature_at_a_large_mean_excuses_no_missing_term(mean, terms):
     def norm(x):

@@ -32,6 +32,9 @@ from gradconf.oracles.rounding import (
 
 _RUNS = 8  # on other grids. Half of the largest change in so many is about one deviation
 _COARSER = 3  # bits, for the runs that look for kinks within reach of rounding
+# Of the most that rounding may excuse. In bfloat16 they are 2.5%, which a term that is missing from
+# a row of a thousand exceeds, and 1%, a few times what rounding does to well-scaled inputs.
+_SIZABLE, _SENSITIVE = 0.25, 0.1
 _RETRIES = 2  # other vectors, where one cancels by chance or leaves the range of the dtype
 _LOSS_SCALE = 2**12  # the most by which a vector is scaled, which leaves float16 room for sums
 
@@ -164,6 +167,8 @@ class Against:
             why = self._doubt(kind, each, grade) if number in doubted else None
             if why is None and kind != "output" and _is_faint(each):
                 why = "unresolved"
+            if why is None and number in doubted and self._is_hidden(each, measure, number, grade):
+                why = "unresolved"
             if why == "unresolved" and self._is_residue(each, measure, number):
                 continue
             if why is not None:
@@ -265,6 +270,21 @@ class Against:
             grade.resolved, agreement.grade.resolved, self._factor * agreement.grade.relative
         )
         return None if agreement.is_resolved(limit) else "unresolved"
+
+    def _is_hidden(self, agreement: Agreement, measure: Measure, number: int, grade: Grade) -> bool:
+        """Whether a sizable error, which the reference in the same dtype does not make, is excused
+        only because the result is so sensitive to the inputs' last digits.
+        """
+        __tracebackhide__ = True
+        if self._eager is None or agreement.is_resolved(_SIZABLE * grade.resolved):
+            return False
+        with suppress(Refused):
+            eager = self._eager()
+            if eager is None or agreement.is_as_close_as(measure(eager)[number]):
+                return False
+            near = self._on(next(grade.grids(1))._replace(side=1 / NEARER), measure)[number]
+            return agreement.sensitivity(near) > _SENSITIVE * grade.resolved
+        return False
 
     def _is_residue(self, agreement: Agreement, measure: Measure, number: int) -> bool:
         """Whether a tensor is zero, and the twin's result only what its own rounding has left."""

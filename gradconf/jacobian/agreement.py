@@ -129,6 +129,16 @@ class Agreement:
         has_cancelled = self._noise is not None and size <= _CANCELLED * rms(self._noise)
         return rms(self.error) <= limit * size or has_cancelled or not size
 
+    def is_as_close_as(self, other: Tensor) -> bool:
+        return rms(self.error) <= self.factor * rms(self._change(other))
+
+    def sensitivity(self, near: Tensor) -> float:
+        """The share by which rounding the inputs moves the truth, from a step `NEARER` than it."""
+        change = self._change(near).abs() * NEARER
+        if self._noise is not None:  # the step may have crossed a kink
+            change = change.minimum(self._noise)
+        return rms(change) / (rms(self._exact) or 1)
+
     def is_residue(self, other: Tensor) -> bool:
         """Whether the truth is itself only rounding, given a run that rounds a few last digits."""
         return rms(self._change(other)) >= rms(self._exact) / _SINGLE
