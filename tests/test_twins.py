@@ -437,7 +437,8 @@ def test_compiled_code_that_takes_float64_and_computes_in_float32():
 
     assert gradcheck(kernel(1), narrow(5, 37, dtype=torch.float16))
     assert failure_of(kernel(1.1), narrow(5, 37, dtype=torch.float16)).cause == "wrong_gradient"
-    assert failure_of(kernel(1, 1e6), narrow(2, 5, dtype=torch.float32)).cause == "precision"
+    assert gradcheck(kernel(1, 1e6), narrow(2, 5, dtype=torch.float32))
+    assert failure_of(kernel(1.1, 1e6), narrow(2, 5, dtype=torch.float32))
 
 
 def test_without_a_wider_version():

@@ -68,7 +68,9 @@ class Space:
     def flatten(self, tensors: Sequence[Tensor | None]) -> Tensor:
         """A new vector, with zeros for `None`."""
         if len(self.parts) == 1 and tensors[0] is not None:
-            return self._piece(tensors[0], self.parts[0]).clone()
+            piece = self._piece(tensors[0], self.parts[0])
+            is_a_copy = tensors[0].dtype.to_real() is not torch.float64  # widening made one
+            return piece if is_a_copy else piece.clone()
         pieces = [
             self.zeros(part.size) if tensor is None else self._piece(tensor, part)
             for part, tensor in zip(self.parts, tensors, strict=True)

@@ -160,6 +160,8 @@ class Comparison:
         verdict = self._within_noise(jacobian, probes)
         if verdict.is_bug:
             return verdict
+        if verdict.shown is Shown.IMPRECISE and not any(self._measurements.slopes):
+            return self._if_linear(jacobian, verdict)  # no entry is clearer than all together
         # Single entries may be resolved where dense directions are not, as between kinks.
         worth = inf if probes.unexplained or verdict.shown is Shown.TOO_LARGE else _LONG_SWEEP
         if (probes.unresolved or not verdict.passed) and self._may_sweep(jacobian, worth):

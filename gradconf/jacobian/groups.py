@@ -20,6 +20,7 @@ from gradconf.oracles.stencils import Estimate
 # thousand classes these separate the tail of the softmax, its head, and the targets.
 _SIZES = (0, 1 / 256, 1 / 4, inf)
 _RESIDUE = 100  # spacings of the largest gradient: what is left where terms should cancel
+_UNDER_THE_NOISE = 16  # a slope's error is about as many times the noise in the values
 _KINKED = 16  # times its least error, a row has met a kink along this direction
 
 
@@ -68,7 +69,7 @@ class Groups:
         sizes = {n: strengths[n] / max(p.size, part.size) ** 0.5 for n, p in self._inputs.items()}
         residue = max(FAINT, _RESIDUE * self._differences.precision.roundoff) * max(sizes.values())
         if (
-            max(sizes.values()) <= largest(errors) <= RESOLVED
+            _UNDER_THE_NOISE * max(sizes.values()) <= largest(errors) <= RESOLVED
             and not self._probes.measurements.slopes[output]
         ):
             residue = inf  # nothing moves, so all of it is rounding

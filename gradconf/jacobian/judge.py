@@ -249,7 +249,7 @@ class Judge:
             lines = [self._line(column, each) for each in (0, -1, 1)]
             errors = [float(each.window(each.first, doubt.rows[row, None]).error) for each in lines]
             is_clean = max(errors) / self._scale(column) < distance * _AIM**3
-            # Stairs that keep in step with the nodes look clean too, but shift a slope only a little.
+            # Stairs in step with the nodes look clean too, but shift a slope only a little.
             is_clean &= distance > abs(given) / MARGIN**2
             for share in () if is_clean or distance == inf else _OTHER_STEPS:
                 scale = share * self._scale(column) * (side or 1)
@@ -260,6 +260,8 @@ class Judge:
                 if abs(given - slope / scale) - MARGIN * error / abs(scale) < distance / 2:
                     best.slope[row, offset] = slope / scale
                     best.error[row, offset] = error / abs(scale)
+                elif (apart := abs(slope / scale - float(best.slope[row, offset]))) > distance / 2:
+                    best.error[row, offset] = apart  # a third slope confirms nothing
 
     def _restate(self, doubt: _Doubt, best: Estimate, row: int) -> bool:
         """Before an accusation, look for a staircase. Returns whether that changed `best`."""
