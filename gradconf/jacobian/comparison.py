@@ -76,7 +76,12 @@ class Comparison:
         probes = self._careful(jacobian)
         probes.prove(insist=False)
         probes.judge_the_noise()
-        return probes.problem and self._root_of(jacobian, probes.problem)
+        if probes.problem is not None:
+            return self._root_of(jacobian, probes.problem)
+        # An infinity leaves NaN in the gradient even of a zero, and that is no bug.
+        if (left_out := self._differences.left_out) is not None:
+            return Verdict(Shown.NOT_FINITE, int(left_out.nonzero()[0]))
+        return Verdict(Shown.IMPRECISE, Unresolved(0, 0, inf)) if self._is_out_of_range() else None
 
     def work(self, jacobian: Jacobian) -> Work:
         """What the full Jacobian would take."""
