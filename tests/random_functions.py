@@ -9,6 +9,8 @@ import torch
 from torch.nn import functional
 
 import gradconf
+from gradconf.function.draws import Draws
+from gradconf.function.space import Space
 from tests.functions import leaf, scaled_gradient
 from tests.operators import CHECKERS
 
@@ -217,9 +219,13 @@ def _judge_second_order(case, right, wrong):
 
 
 def _torch_passes(case, *, faulty, **options):
-    torch.manual_seed(case.seed)
-    checker = CHECKERS[case.order][0]
-    return checker(case.func(faulty=faulty), case.inputs(), raise_exception=False, **options)
+    func, inputs = case.func(faulty=faulty), case.inputs()
+    if case.order == 2:  # the size of a second derivative depends on them, so use gradconf's
+        results = func(*inputs)
+        space = Space([""] * len(results), results, torch.device("cpu"))
+        drawn = Draws(space.device, stream=1).tensors(space)
+        options["grad_outputs"] = [each.detach().requires_grad_() for each in drawn]
+    return CHECKERS[case.order][0](func, inputs, raise_exception=False, **options)
 
 
 def tally(seeds):
