@@ -27,6 +27,7 @@ RIGHT_ALL_THE_SAME = {
         ["pow", "float_power", "__rpow__", "masked.prod", "linalg.householder_product"],
         "second derivatives of large values: a step of 1e-6 is rounded away, larger ones agree",
     ),
+    **dict.fromkeys(["half", "bfloat16", "chalf"], "the identity, in still fewer digits"),
     "cfloat": "the identity, but the complex64 output drowns a step of 1e-6",
 }
 # Model-labelled, for torch 2.13: every operator that `noncontiguous` rejects.

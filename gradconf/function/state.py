@@ -120,6 +120,8 @@ class GradFields:
 
 
 def same_values(first: Tensor, second: Tensor) -> bool:
+    if first.dtype is torch.complex32:  # which torch cannot compare
+        first, second = first.to(torch.complex64), second.to(torch.complex64)
     return torch.equal(first, second) or (
         first.shape == second.shape and bool(alike(first, second).all())
     )

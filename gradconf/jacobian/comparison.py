@@ -258,6 +258,7 @@ class Comparison:
         if self._differences.inner is None:
             return False
         limits, size = torch.finfo(self._differences.precision.dtype), self._sizes.largest()
+        size = size or self._differences.magnitude  # where rounding leaves no slope clear
         return not limits.tiny * _HEADROOM < (size or 1) < limits.max / _HEADROOM
 
     def _careful(self, jacobian: Jacobian) -> CarefulProbes:
