@@ -6,7 +6,7 @@ import random
 import torch
 
 import gradconf
-from tests.functions import scaled_gradient
+from tests.functions import leaf, scaled_gradient
 from tests.operators import (
     CHECKERS,
     differentiable_ops,
@@ -136,3 +136,12 @@ def _passes_with_zero(sample):
         return sample.func(*(scaled_gradient(each, 0) for each in inputs))
 
     return outcome(torch_gradcheck, sample._replace(func=zeroed)) == "pass"
+
+
+def test_pivots_that_differ_between_runs_are_no_unwritten_gradient():
+    def solve(a, b):
+        return torch.linalg.lstsq(a, b, driver="gelsy").solution
+
+    for seed in range(12):
+        a, b = (leaf(3, 3, seed=seed + n, dtype=torch.complex128) for n in (0, 20))
+        assert gradconf.gradcheck(solve, (a, b), check_uninitialized=True)

@@ -44,13 +44,13 @@ def find_unwritten(
 ) -> Unwritten | Exception | None:
     """Compare a run in which new memory holds NaN with one in which it holds zeros.
 
-    `weights` are the `grad_output`, or `None` for forward alone. A result that equals the `usual`
+    `weights` are the `grad_output`, or `None` for forward alone. A result that is the `usual`
     one ends the search. An error is returned if only the run with NaN raises it.
     """
     __tracebackhide__ = True
-    poisoned = partial(_poisoned, subject, weights)
+    poisoned, is_usual = partial(_poisoned, subject, weights), partial(_is_usual, subject)
     first = attempt(poisoned)
-    if usual and not isinstance(first, Exception) and all(map(torch.equal, first, usual)):
+    if usual and not isinstance(first, Exception) and all(map(is_usual, first, usual)):
         return None
     clean = attempt(_zeroed, subject, weights)
     if isinstance(clean, Exception):
@@ -72,6 +72,13 @@ def find_unwritten(
 
 def _differing(subject: Subject, first: Tensor, second: Tensor) -> Tensor:
     return distances(first, second) > rounding_share(subject.dtype) * finite_size(first)
+
+
+def _is_usual(subject: Subject, poisoned: Tensor, usual: Tensor) -> bool:
+    """Up to rounding, since deterministic mode may also choose another order of operations."""
+    if torch.equal(poisoned, usual):
+        return True
+    return bool(poisoned.isfinite().all()) and not _differing(subject, usual, poisoned).any()
 
 
 def _repeats(subject: Subject, run: Callable[[], Vectors], first: Vectors) -> bool:
