@@ -41,9 +41,6 @@ class Forward:
                 )
         return subject.outputs.flatten(tangents)
 
-    def entries(self, rows: range, column: int) -> Tensor:
-        return self.product(self.subject.inputs.unit(column))[rows.start : rows.stop]
-
     def push(self, tangents: Sequence[Tensor | None]) -> list[Tensor | None]:
         """The outputs' tangents. An input whose tangent is `None` is passed as a plain tensor."""
         __tracebackhide__ = True

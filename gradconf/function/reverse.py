@@ -92,9 +92,6 @@ class Reverse:
         _ = self.first
         return self._row(position)
 
-    def entries(self, rows: range, column: int) -> Tensor:
-        return torch.stack([self.row(row)[column] for row in rows])
-
     def _results(self) -> list[Tensor]:
         """The graph, with any workspace that calls share as a call at the user's inputs leaves it.
 

@@ -24,9 +24,8 @@ from gradconf.oracles.stencils import BOTH_SIDES, ONE_SIDE
 MOST_PROBES = 32  # enough for the bound when each probe's chance is 0.4
 # A probe's chance of missing a wrong entry: three good ones meet the bound, and six fair ones.
 _GOOD, _FAIR, _HOPELESS = 0.004, 0.04, 0.5
-_MOST_SPOILED = (
-    4  # probes; each multiplies the chance that the bound must beat by about their number
-)
+# Spoiled probes. Each multiplies the chance that the bound must beat by about their number.
+_MOST_SPOILED = 4
 _STRIDE = 16  # between reaches: rounding and the number of kinks crossed change as much
 _NARROWEST = 2.0**-25  # below it, the rounding of a value of one is too much for the bound
 _WIDEST = 2.0**-5  # above it, the curvature of a function of size one is
