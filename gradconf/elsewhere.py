@@ -2,17 +2,22 @@
 
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
-from typing import TypeGuard
+from typing import Any, TypeGuard
 
 import torch
 from torch import Tensor
 
 from gradconf.call import Call, Request
+from gradconf.config.fields import Layer, Settings, resolve
 from gradconf.failure import CheckFailed
-from gradconf.function.attempts import attempt
+from gradconf.function.attempts import attempt, overriding
+from gradconf.function.binding import Binding
+from gradconf.function.effort import limiting
 from gradconf.function.repeats import finite_size, rounding_share
 from gradconf.function.smoothness import is_smooth
 from gradconf.trials import WRONG
+
+_MOST_PASSES = 2**11  # of a full Jacobian: probes find a gross fault without one
 
 
 def movable_slots(call: Call) -> list[int]:
@@ -20,6 +25,27 @@ def movable_slots(call: Call) -> list[int]:
     binding = call.binding
     arguments = (slot for slot in binding.variables if slot < binding.argument_count)
     return [slot for slot in arguments if slot in binding.kept and binding.values(slot).numel()]
+
+
+def with_short_sweeps(settings: Settings, source: str) -> Settings:
+    """For a comparison that only looks for a bug, so that no other outcome is worth a long wait."""
+    limits = {"max_passes": min(_MOST_PASSES, settings.max_passes), "use_probes": True}
+    return resolve((*settings.layers, Layer(limits, source)))
+
+
+@contextmanager
+def bounded(call: Call, request: Request) -> Iterator[Request]:
+    """`request`, for a call derived meanwhile that costs at most a multiple of this one."""
+    __tracebackhide__ = True
+
+    def bind(*args: Any, **kwargs: Any) -> Binding:
+        binding = request.bind(*args, **kwargs)
+        binding.func = limit(binding.func)
+        return binding
+
+    settings = with_short_sweeps(call.settings, "a check at other values")
+    with limiting(call.binding) as limit, overriding(call, "settings", settings):
+        yield request._replace(bind=bind)
 
 
 @contextmanager

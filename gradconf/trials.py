@@ -3,9 +3,14 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+import torch
+from torch import Tensor
+
 from gradconf.call import Call
 from gradconf.failure import CheckFailed, failure
+from gradconf.function.repeats import finite_size
 from gradconf.function.unsupported import summary
+from gradconf.jacobian.tolerance import FAINT
 
 WRONG = ("wrong_gradient", "wrong_output")
 
@@ -32,6 +37,13 @@ def advising(*lines: str) -> Iterator[None]:
         if error.cause in WRONG:
             error.text = "\n  ".join((error.text, *lines))
         raise
+
+
+def without_faint_changes(actual: Tensor, plain: Tensor) -> Tensor:
+    """An adaptive solver in backward takes other steps, which shows in what should be zero."""
+    if torch.equal(actual, plain):
+        return actual
+    return torch.where((actual - plain).abs() <= FAINT * finite_size(plain), plain, actual)
 
 
 def raising(headline: str, error: Exception, *advice: str) -> CheckFailed:

@@ -11,6 +11,7 @@ from gradconf.call import Call
 from gradconf.elsewhere import movable_slots
 from gradconf.failure import CheckFailed, failure
 from gradconf.function.attempts import attempt, overriding
+from gradconf.function.effort import Limit, limiting
 from gradconf.function.graph import Graph, function_of, operator_name
 from gradconf.function.repeats import distances
 from gradconf.function.space import is_float, is_strided
@@ -34,22 +35,23 @@ def run(call: Call) -> None:
     if call.reverse.unsteadiness and "backward_ad" in call.usable:
         return  # which reports it
     try:
-        for mirrored in (True, False):
-            if _interleave(call, _other_batch(call, mirrored)):
-                return
-        _interleave(call, call.binding.tensors)
+        with limiting(call.binding) as limit:
+            for mirrored in (True, False):
+                if _interleave(call, _other_batch(call, mirrored), limit):
+                    return
+            _interleave(call, call.binding.tensors, limit)
     finally:
         call.subject.forget_results()
 
 
-def _interleave(call: Call, tensors: list[Tensor]) -> bool:
+def _interleave(call: Call, tensors: list[Tensor], limit: Limit) -> bool:
     """Both forward passes, then both backward passes. Returns whether `tensors` were accepted."""
     __tracebackhide__ = True
     subject, results = call.subject, call.reverse.graph()
     value = subject.outputs.flatten(results)
     # As in training, the second call meets the first one's state, and draws other numbers.
     with overriding(call.binding, "reset", lambda: None):
-        later = attempt(subject.run, tensors)
+        later = attempt(limit(subject.run), tensors)
     if isinstance(later, Exception):
         subject.forget_results()
         return False

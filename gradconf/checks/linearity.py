@@ -5,8 +5,7 @@ from torch import Tensor
 
 from gradconf.call import Call
 from gradconf.function.repeats import finite_size
-from gradconf.jacobian.tolerance import FAINT
-from gradconf.trials import advising
+from gradconf.trials import advising, without_faint_changes
 
 # Powers of two change no digit of a linear backward, so a right one repeats itself exactly.
 _LOSS_SCALES = (2.0**16, 2.0**12, 2.0**8, 2.0**4)  # from GradScaler's first, backing off as it does
@@ -38,9 +37,7 @@ def _compare(call: Call, actual: Tensor, scale: float) -> None:
     is_underflow = (actual - plain).abs() <= _UNDERFLOW / min(scale, 1) * max(1, finite_size(plain))
     if scale > 1:  # it is the plain run that underflows, and rounding at most doubles a number
         is_underflow &= 2 * actual.abs() >= plain.abs()
-    # An adaptive solver in backward takes other steps, which shows in what should be zero.
-    is_faint = (actual - plain).abs() <= FAINT * finite_size(plain)
-    actual = torch.where(is_underflow | is_faint, plain, actual)
+    actual = without_faint_changes(torch.where(is_underflow, plain, actual), plain)
     with advising(
         "Loss scaling, accumulation and the batch size all scale grad_output, and so would change",
         "what is learned. Keep clipping, thresholds and absolute tolerances out of backward:",

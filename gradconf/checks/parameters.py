@@ -1,11 +1,13 @@
 """The parameters of the modules that run get the right gradients, in each mode that is on."""
 
 from contextlib import ExitStack
+from math import frexp
 
 from torch import Tensor
 
 from gradconf.call import Call
 from gradconf.checks import forward_ad
+from gradconf.elsewhere import bounded
 from gradconf.failure import CheckFailed
 from gradconf.function.interruptions import is_interruption
 from gradconf.function.state import Kept
@@ -32,6 +34,7 @@ def run(call: Call) -> None:
     request = call.request if follows else call.request._replace(reference=None)
     partners = reference.partners if reference and follows else {}
     with ExitStack() as cleanup:
+        request = cleanup.enter_context(bounded(call, request))
         for slot in slots:
             copies = [Kept(partners[slot].tensor)] if slot in partners else []
             for kept in (binding.kept[slot], *copies):
@@ -61,9 +64,14 @@ def _compare(call: Call, columns: range) -> None:
 
 
 def _is_flat(values: Tensor) -> bool:
-    """Whether the elements take two values at most, as in ones, zeros or an identity matrix."""
+    """Whether the elements take two values at most, as in ones, zeros or an identity matrix.
+
+    One or two elements cannot take more, so they must be equal, or one of them a round number.
+    """
     flat = values.reshape(-1)
     others = flat[flat != flat[:1]]
+    if flat.numel() == 1 + others.numel() <= 2:
+        return any(frexp(abs(each))[0] in (0, 0.5) for each in flat.tolist())  # 0, or a power of 2
     return bool(flat.numel()) and bool((others == others[:1]).all())
 
 

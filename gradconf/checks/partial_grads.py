@@ -5,6 +5,7 @@ from functools import partial
 from gradconf.call import Call
 from gradconf.function.unsupported import FROZEN, asking_for
 from gradconf.groups import groups, is_few, listed, narrowing
+from gradconf.trials import without_faint_changes
 
 
 def run(call: Call) -> None:
@@ -31,4 +32,5 @@ def _freeze(call: Call, frozen: list[int], what: str = "") -> None:
     for slot, part in zip(binding.variables, call.subject.inputs.parts, strict=True):
         if slot in substitutes:
             run.gradient[part.start : part.stop] = plain.gradient[part.start : part.stop]
+    run = run._replace(gradient=without_faint_changes(run.gradient, plain.gradient))
     call.require_same_run(run, f"when {what}")

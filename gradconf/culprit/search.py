@@ -10,7 +10,6 @@ from typing import NamedTuple
 
 from gradconf.call import Call
 from gradconf.checks import load
-from gradconf.config.fields import Layer, resolve
 from gradconf.culprit.functions import Applied, Functions
 from gradconf.culprit.nans import origin_of_nan
 from gradconf.culprit.replays import Replays
@@ -18,13 +17,13 @@ from gradconf.culprit.tap import at
 from gradconf.culprit.witness import Witness, witness_of
 from gradconf.custom.identity import Identity
 from gradconf.custom.recorded import Recorded
+from gradconf.elsewhere import with_short_sweeps
 from gradconf.failure import CheckFailed
 from gradconf.function.gradient_binding import GradientBinding
 from gradconf.function.interruptions import is_interruption
 
 MOST_NAMED = 3
 _MOST_CHECKED = 12  # calls that are checked alone
-_MOST_PASSES = 2**11  # of a full Jacobian in such a check: a fault that has shown needs none
 _BY_AN_ORACLE = (
     "backward_ad",
     "forward_ad",
@@ -143,8 +142,7 @@ def _if_it_fails(call: Call, applied: Applied, checks: Sequence[str]) -> Culprit
 
 
 def _cause_alone(call: Call, recorded: Recorded, checks: Sequence[str]) -> str | None:
-    limits = {"max_passes": min(_MOST_PASSES, call.settings.max_passes), "use_probes": True}
-    settings = resolve((*call.settings.layers, Layer(limits, "the search for a culprit")))
+    settings = with_short_sweeps(call.settings, "the search for a culprit")
     try:
         with recorded.as_it_ran() as request, ExitStack() as cleanup:
             if isinstance(call.binding, GradientBinding):

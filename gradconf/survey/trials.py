@@ -21,6 +21,8 @@ SETUP = "outside any check"  # in place of a check's name, for an error that no 
 _SOURCE = "--gradconf-survey"
 # A finer ladder would fit one draw of the inputs so closely that the next one fails.
 _LADDER = [float(f"1e{power}") for power in range(-16, 7)]
+_WRONG_SECOND_ORDER = ("second_order", "wrong_gradient")
+_SECOND_ORDER_PASSES = 2**11  # of a full Jacobian: the test did not ask for this check
 
 
 class Survey:
@@ -71,11 +73,15 @@ class Survey:
     def _try_second_order(self) -> None:
         """As `gradgradcheck` would, so that no refusal of a strict check hides a wrong number."""
         own = self._settings
-        if own.check_backward_ad and "check_second_order" not in own.changes():
-            plain = Layer({"strict": False, "check_second_order": True}, _SOURCE)
-            failures = self._failures(resolve((*own.layers, plain)), ["second_order"])
-            for check, error in failures.items():
-                self._note(check, error, needs_rule=False, call_failed=False)
+        if not own.check_backward_ad or "check_second_order" in own.changes():
+            return
+        # A wrong entry costs a hundred evaluations to confirm, and one says all about this test.
+        if any(each[:2] == _WRONG_SECOND_ORDER for each in self._surveyed.findings):
+            return
+        passes = min(own.max_passes, _SECOND_ORDER_PASSES)
+        plain = Layer({"strict": False, "check_second_order": True, "max_passes": passes}, _SOURCE)
+        for check, error in self._failures(resolve((*own.layers, plain)), ["second_order"]).items():
+            self._note(check, error, needs_rule=False, call_failed=False)
 
     def _least_needs(self) -> tuple[Need, ...]:
         least = without_eps = self._tighten({need.name: need.least for need in self._needs})

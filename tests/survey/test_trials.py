@@ -6,6 +6,7 @@ import pytest
 
 from gradconf.config.fields import Layer, resolve
 from gradconf.config.stack import RunningTest
+from gradconf.failure import failure
 from gradconf.policy.gates import Gates
 from gradconf.survey.tolerances import values_to_keep
 from gradconf.survey.trials import Survey
@@ -46,3 +47,16 @@ def test_an_infinite_tolerance_is_tightened():
     assert kept({"nondet_tol": float("inf")}, lambda now: now.nondet_tol > 3e-13) == {
         "nondet_tol": 1e-12
     }
+
+
+def test_one_wrong_second_derivative_is_enough_for_a_test():
+    test, tried = RunningTest(), []
+
+    def run(settings, checks):
+        tried.extend(checks)
+        return {"second_order": failure("wrong_gradient", "off")} if len(checks) == 1 else {}
+
+    for _ in range(3):
+        with Survey(test, Gates(test, []), resolve(()), Layer({}, "the call"), run):
+            pass
+    assert (tried.count("second_order"), tried.count("noncontiguous")) == (1, 3)
