@@ -109,7 +109,7 @@ class Call:
 
     def cotangents(self) -> list[Tensor]:
         """New copies of the `grad_output`s that the plain run and its variants share."""
-        return self.subject.outputs.split(self.reverse.weights.clone())
+        return self.reverse.cotangents()
 
     @once
     def plain(self) -> Run:

@@ -10,6 +10,7 @@ from functools import cached_property
 from traceback import walk_stack
 
 import torch
+from torch.autograd.graph import _engine_run_backward
 
 from gradconf.config import stack
 
@@ -75,4 +76,4 @@ def _waits_in_backward(thread: int) -> bool:
     top = sys._current_frames().get(thread)
     if top is None or top.f_globals is not vars(threading):
         return False
-    return any(frame.f_globals is vars(torch.autograd) for frame, _ in walk_stack(top))
+    return any(frame.f_code is _engine_run_backward.__code__ for frame, _ in walk_stack(top))

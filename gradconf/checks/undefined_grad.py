@@ -2,29 +2,25 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from gradconf.call import Call
 from gradconf.failure import failure
+from gradconf.function.attempts import attempt, overriding
+from gradconf.function.graph import Graph
 from gradconf.function.space import dense
 from gradconf.function.unsupported import UNDEFINED, asking_for
 from gradconf.groups import groups, listed, narrowing
 
-
-class _Undefined(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, tensor: Tensor) -> Tensor:
-        return torch.empty((), device="cpu")
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> None:
-        return None
+# Torch's own node, which hands back no gradient. It copies its input, so it gets only a sum.
+_Undefined: Callable[[], Callable[[Tensor], Tensor]] = vars(torch._C)["_functions"].UndefinedGrad
+_LARGE = 2**15  # inputs, from which a pass takes longer than raising an error through autograd
 
 
-_undefine: Callable[[Tensor], Tensor] = _Undefined.apply
+class _Seen(Exception):
+    """Ends a backward pass before it does any work."""
 
 
 def run(call: Call) -> None:
@@ -32,7 +28,8 @@ def run(call: Call) -> None:
     subject = call.subject
     if "backward_ad" in call.usable and subject.differentiable:
         outputs = range(len(subject.outputs.parts))
-        _backward(call, list(outputs))
+        if not _is_filled_with_zeros(call):
+            _backward(call, list(outputs))
         for group in groups(outputs) if len(outputs) > 1 else ():
             narrowing(partial(_backward, call), group)
     # With one input there is no other whose tangent could meet an undefined one.
@@ -41,11 +38,29 @@ def run(call: Call) -> None:
             narrowing(partial(_forward, call), group)
 
 
+def _is_filled_with_zeros(call: Call) -> bool:
+    """Whether a large Function gets zeros for it, so that `backward_ad` has made this very pass."""
+    __tracebackhide__ = True
+    subject = call.subject
+    if subject.inputs.size < _LARGE or not call.binding.functions:
+        return False
+    result, *others = call.reverse.graph()
+    if others or result.grad_fn not in Graph([result]).custom_nodes:
+        return False
+
+    def stop(*gradients: Tensor | None) -> None:
+        raise _Seen(all(each is not None for each in gradients))
+
+    with overriding(result.grad_fn, "apply", stop):
+        seen = attempt(_backward, call, [0])
+    return isinstance(seen, _Seen) and seen.args[0]
+
+
 def _backward(call: Call, undefined: list[int]) -> None:
     __tracebackhide__ = True
     subject, results, chosen = call.subject, call.reverse.graph(), set(undefined)
-    results = [_undefine(each) if n in chosen else each for n, each in enumerate(results)]
-    zeros = [None if n in chosen else t.new_zeros(t.shape) for n, t in enumerate(results)]
+    results = [_Undefined()(each.sum()) if n in chosen else each for n, each in enumerate(results)]
+    zeros = [each.new_zeros(each.shape) for each in results]
     paths = listed([subject.outputs.parts[position].path for position in undefined])
     with asking_for(f"an undefined gradient for {paths}", UNDEFINED):
         gradients = subject.pull_back(results, zeros)

@@ -23,7 +23,8 @@ class Environment(NamedTuple):
 
 def environment() -> Environment:
     """Read the variables as they are now."""
-    names = [name for name in os.environ if name.upper().startswith(PREFIX)]
+    # Going through `os.environ` decodes every name, which takes a tenth of a small check.
+    names = _ours(tuple(getattr(os.environ, "_data", os.environ)))
     return _parse(*[(name.upper(), os.environ.get(name, "").strip()) for name in names])
 
 
@@ -38,6 +39,11 @@ def parse_tier(text: str, source: str) -> str:
     if tier not in TIERS:
         raise ConfigError(f"{source}: {unknown_name('tier', tier, TIERS)}")
     return tier
+
+
+@lru_cache(maxsize=1)
+def _ours(names: tuple[str | bytes, ...]) -> list[str]:
+    return [name for name in map(os.fsdecode, names) if name.upper().startswith(PREFIX)]
 
 
 @lru_cache(maxsize=1)

@@ -1,15 +1,37 @@
-"""One backward pass, with what training would find in `.grad` afterwards."""
+"""One backward pass, by way of `autograd.grad` or of `backward()`."""
 
 from collections.abc import Collection, Sequence
 from contextlib import ExitStack
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import _engine_run_backward
+from torch.overrides import has_torch_function
+
+
+def returned(
+    outputs: tuple[Tensor, ...],
+    targets: tuple[Tensor, ...],
+    cotangents: tuple[Tensor, ...],
+    keep: bool,
+    create_graph: bool = False,
+    **options: Any,
+) -> Sequence[Tensor | None]:
+    """`autograd.grad`. Its checks of the arguments cost as much as a small pass, so skip them."""
+    __tracebackhide__ = True
+    keep = keep or create_graph
+    if options or has_torch_function(outputs + targets):
+        options |= {"retain_graph": keep, "create_graph": create_graph, "allow_unused": True}
+        return torch.autograd.grad(outputs, targets, cotangents, **options)
+    return _engine_run_backward(
+        outputs, cotangents, keep, create_graph, targets, True, accumulate_grad=False
+    )
 
 
 def accumulated(
-    outputs: Sequence[Tensor], targets: Sequence[Tensor], cotangents: Sequence[Tensor | None]
+    outputs: Sequence[Tensor], targets: Sequence[Tensor], cotangents: Sequence[Tensor]
 ) -> list[Tensor | None]:
     """The gradients by way of `backward()`, which is all that a reentrant checkpoint allows."""
     __tracebackhide__ = True

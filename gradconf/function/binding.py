@@ -8,7 +8,7 @@ import torch
 from torch import Generator, Tensor, nn
 
 from gradconf.function import tree
-from gradconf.function.backward import accumulated, needs_accumulation
+from gradconf.function.backward import accumulated, needs_accumulation, returned
 from gradconf.function.graph import Graph, edge_of, edges_behind, function_of
 from gradconf.function.layouts import copy_with_strides
 from gradconf.function.modules import Modules, Weight, swapped
@@ -28,6 +28,7 @@ class Binding(Slots):
     evaluations = 0  # calls of the function so far
     has_gradient: bool | None = None  # set where the outputs are a function's gradients
     in_place = False  # the function writes to its arguments, so it gets copies
+    is_private = False  # nobody else can write to its outputs, so they need no copy
     frees_graphs = False  # as training does; only where no graph serves a second pass
 
     def __init__(
@@ -97,7 +98,7 @@ class Binding(Slots):
     def gradients(
         self,
         outputs: Sequence[Tensor],
-        cotangents: Sequence[Tensor | None],
+        cotangents: Sequence[Tensor],
         tensors: Sequence[Tensor],
         slots: Sequence[int],
         **options: Any,
@@ -107,20 +108,20 @@ class Binding(Slots):
         used = [pair for pair in zip(outputs, cotangents, strict=True) if pair[0].requires_grad]
         if not used or not slots:
             return [None] * len(slots)
-        # Beside a substitute, a closure may still hold the original: both shares count.
-        replaced = [slot for slot in slots if tensors[slot] is not self.tensors[slot]]
-        targets = [tensors[slot] for slot in slots] + [self.tensors[slot] for slot in replaced]
         outputs, cotangents = zip(*used, strict=True)
+        targets, replaced = tuple(map(tensors.__getitem__, slots)), []
+        if tensors is not self.tensors:
+            # Beside a substitute, a closure may still hold the original: both shares count.
+            replaced = [slot for slot in slots if tensors[slot] is not self.tensors[slot]]
+            targets += tuple(self.tensors[slot] for slot in replaced)
         found: Sequence[Tensor | None]
         with self._parameters_from(tensors):  # a checkpoint runs its modules again
             if self._accumulates and not options:
                 found = accumulated(outputs, targets, cotangents)
             else:
                 # Part of the graph may be the user's own, which must stay usable.
-                keep = not self.frees_graphs or self._shares_a_graph or "create_graph" in options
-                found = torch.autograd.grad(
-                    outputs, targets, cotangents, retain_graph=keep, allow_unused=True, **options
-                )
+                keep = not self.frees_graphs or self._shares_a_graph
+                found = returned(outputs, targets, cotangents, keep, **options)
         if not replaced:
             return found
         total: dict[int, Tensor] = {}
@@ -163,7 +164,7 @@ class Binding(Slots):
             return self.func(*arguments, **kwargs)
 
     def _parameters_from(self, tensors: Sequence[Tensor]) -> AbstractContextManager[None]:
-        if not self._weights:
+        if not self._weights or tensors is self.tensors:
             return _AS_THEY_ARE
         pairs = zip(self._weights, tensors[self.argument_count :], strict=False)
         return swapped([(old, new) for old, new in pairs if new is not old.tensor])

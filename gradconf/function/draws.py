@@ -11,17 +11,17 @@ GRAIN = 2.0**-16  # the spacing of the values
 _POOL = 2**18
 
 
-def _fresh(count: int, generator: Generator) -> Tensor:
+def _fresh(count: int, generator: Generator, dtype: torch.dtype) -> Tensor:
     # One 64-bit draw gives four 16-bit values; the generator is the slow part.
     words = torch.empty((count + 3) // 4, dtype=torch.int64, device="cpu")
     bits = words.random_(-(2**63), None, generator=generator).view(torch.int16)[:count]
-    values = bits.to(torch.float64).mul_(GRAIN)  # uniform in [-0.5, 0.5)
+    values = bits.to(dtype).mul_(GRAIN)  # uniform in [-0.5, 0.5)
     return values.add_(torch.copysign(values.new_tensor(0.5), values))
 
 
 @cache
 def _pool() -> Tensor:
-    return _fresh(_POOL, Generator().manual_seed(0))
+    return _fresh(_POOL, Generator().manual_seed(0), torch.float64)
 
 
 class Draws:
@@ -31,13 +31,14 @@ class Draws:
         self._device = device
         self._used = stream * (_POOL // 8 + 1)
 
-    def vector(self, count: int) -> Tensor:
+    def vector(self, count: int, dtype: torch.dtype = torch.float64) -> Tensor:
+        """Float32 holds the same values."""
         start, self._used = self._used, self._used + count
-        if self._used <= _POOL:
-            values = _pool()[start : self._used]
-        else:
-            values = _fresh(count, Generator().manual_seed(self._used))
-        return values if self._device.type == "cpu" else values.to(self._device)
+        if self._used > _POOL:
+            return _fresh(count, Generator().manual_seed(self._used), dtype).to(self._device)
+        values = _pool()[start : self._used]
+        is_ready = dtype is torch.float64 and self._device == _pool().device
+        return values if is_ready else values.to(self._device, dtype)
 
     def tensors(self, space: Space) -> list[Tensor]:
         """One new tensor for each part of a space."""

@@ -1,5 +1,8 @@
 """Reverse mode: products of a row vector with the Jacobian."""
 
+from collections.abc import Callable, Sequence
+from typing import TypeVar
+
 import torch
 from torch import Tensor
 
@@ -8,7 +11,9 @@ from gradconf.function.draws import Draws
 from gradconf.function.interruptions import is_interruption
 from gradconf.function.once import once
 from gradconf.function.repeats import Spread, spread_of, unsteady
+from gradconf.function.space import copy_of, dense
 from gradconf.function.spreads import cause_of_spread
+from gradconf.function.state import same_values
 from gradconf.function.subject import Subject
 from gradconf.function.unsupported import asking_for, summary
 
@@ -16,62 +21,76 @@ from gradconf.function.unsupported import asking_for, summary
 # long sum agree about one time in five, so all of these agree by chance in under 1 of 100,000.
 _REPEATED_ROWS = 8
 
+Result = TypeVar("Result")
+
 
 class Reverse:
-    """Backward passes at the user's inputs. The one in `first` comes before all others."""
+    """Backward passes at the user's inputs. The one in `opening` comes before all others."""
 
     def __init__(self, subject: Subject, nondet_tol: float) -> None:
         self.subject = subject
-        # Known after `first`, and raised by the checks that they belong to.
+        # Known after `opening`, and raised by the checks that they belong to.
         self.unsteadiness: CheckFailed | None = None
         self.second_pass_fault: CheckFailed | None = None
         self._nondet_tol = nondet_tol
-        self._opening: Tensor | None = None
+        self._observed: list[Tensor | None] | None = None
         self._current_at = subject.binding.evaluations  # the last one at the user's inputs
 
     @once
     def weights(self) -> Tensor:
         """The dense `grad_output` of the first backward pass, over all outputs."""
-        outputs = self.subject.outputs
-        return Draws(outputs.device, stream=3).vector(outputs.size)
+        return self._drawn.double()
+
+    def cotangents(self) -> list[Tensor]:
+        """The same, as new tensors."""
+        return self.subject.outputs.split(self._drawn.clone())
 
     @once
-    def first(self) -> tuple[Tensor, Tensor]:
-        """The weights and the gradient of the very first backward pass, the one training makes.
+    def opening(self) -> list[Tensor | None]:
+        """The gradients of the very first backward pass, the one training makes.
 
         It is repeated once, which decides whether a graph can serve more than one pass.
         """
         __tracebackhide__ = True
-        with asking_for("reverse-mode AD"):
-            gradient = self._dense() if self._opening is None else self._opening
-        again = self._second()
-        if isinstance(again, Exception) or not torch.equal(gradient, again):
+        if self._observed is None:
+            with asking_for("reverse-mode AD"):
+                self.observed(self._results(), self.cotangents())
+        assert self._observed is not None
+        again = self._second(self._gradients)
+        if isinstance(again, Exception) or not all(map(_is_repeat, self._observed, again)):
+            flatten = self.subject.inputs.flatten
             try:
-                self._explain(gradient, again)
+                second = again if isinstance(again, Exception) else flatten(again)
+                self._explain(flatten(self._observed), second)
             except CheckFailed as error:
                 if error.cause != "nondeterministic":
                     raise
                 self.unsteadiness = error
-        return self.weights, gradient
+        return self._observed
+
+    @once
+    def first(self) -> tuple[Tensor, Tensor]:
+        """The weights and the gradient of the opening pass."""
+        __tracebackhide__ = True
+        return self.weights, self.subject.inputs.flatten(self.opening, may_share=True)
 
     def require_repeatable(self) -> None:
         __tracebackhide__ = True
-        _ = self.first
+        _ = self.opening
         if self.unsteadiness:
             raise self.unsteadiness
 
-    def observed(self, results: list[Tensor], cotangents: list[Tensor]) -> Tensor:
-        """A pass with copies of `weights` that the caller watches. It may serve as the first."""
+    def observed(self, results: list[Tensor], cotangents: list[Tensor]) -> None:
+        """A pass with `cotangents()` that the caller watches. It may serve as the opening."""
         __tracebackhide__ = True
-        gradient = self.subject.flatten_gradients(self.subject.pull_back(results, cotangents))
-        if self._opening is None:
-            self._opening = gradient
-        return gradient
+        gradients = self.subject.counted(self.subject.pull_back(results, cotangents))
+        if self._observed is None:
+            self._observed = [None if each is None else copy_of(each) for each in gradients]
 
     def graph(self) -> list[Tensor]:
         """The outputs, for one `subject.pull_back` that is not the first."""
         __tracebackhide__ = True
-        _ = self.first
+        _ = self.opening
         return self._results()
 
     def pull(self, weights: Tensor) -> Tensor:
@@ -84,12 +103,12 @@ class Reverse:
     def product(self, output: int, weights: Tensor) -> Tensor:
         """`weights @ J`, with weights over the elements of one output."""
         __tracebackhide__ = True
-        _ = self.first
+        _ = self.opening
         return self._product(output, weights)
 
     def row(self, position: int) -> Tensor:
         __tracebackhide__ = True
-        _ = self.first
+        _ = self.opening
         return self._row(position)
 
     def _results(self) -> list[Tensor]:
@@ -123,14 +142,25 @@ class Reverse:
         output = outputs.part_at(position)
         return self._product(output, outputs.of(outputs.parts[output], outputs.unit(position)))
 
+    @once
+    def _drawn(self) -> Tensor:
+        outputs = self.subject.outputs
+        is_double = any(part.dtype.to_real() is torch.float64 for part in outputs.parts)
+        dtype = torch.float64 if is_double else torch.float32
+        return Draws(outputs.device, stream=3).vector(outputs.size, dtype)
+
+    def _gradients(self) -> Sequence[Tensor | None]:
+        __tracebackhide__ = True
+        return self.subject.counted(self.subject.pull_back(self._results(), self.cotangents()))
+
     def _dense(self) -> Tensor:
         __tracebackhide__ = True
-        return self.observed(self._results(), self.subject.outputs.split(self.weights.clone()))
+        return self.subject.inputs.flatten(self._gradients())
 
-    def _second(self) -> Tensor | Exception:
+    def _second(self, backward: Callable[[], Result]) -> Result | Exception:
         __tracebackhide__ = True
         try:
-            return self._dense()
+            return backward()
         except Exception as error:
             if self.subject.single_use or is_interruption(error):
                 raise
@@ -157,7 +187,9 @@ class Reverse:
             return
         fresh, has_drawn = self._on_a_new_graph()
         if self._agree(first, fresh):
-            if not subject.single_use and not self._agree(fresh, again := self._second()):
+            if not subject.single_use and not self._agree(
+                fresh, again := self._second(self._dense)
+            ):
                 subject.forget_results()
                 # Random numbers in backward repeat after a new forward only since we reset them.
                 if isinstance(again, Exception) or not has_drawn:
@@ -223,6 +255,12 @@ class Reverse:
             input=place.path,
             input_index=place.element,
         )
+
+
+def _is_repeat(first: Tensor | None, second: Tensor | None) -> bool:
+    if first is None or second is None:
+        return first is second
+    return same_values(first, dense(second))
 
 
 def require_inputs_intact(subject: Subject) -> None:

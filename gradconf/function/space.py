@@ -34,7 +34,7 @@ class Part(NamedTuple):
             flat = torch.complex(flat[0::2], flat[1::2])
         if flat.dtype != self.dtype or flat.device != self.device:
             flat = flat.to(self.dtype).to(self.device)  # which may have no float64
-        return flat if len(self.shape) == 1 else flat.view(self.shape)
+        return flat if len(self.shape) == 1 else flat.view(*self.shape or ((),))
 
 
 class Place(NamedTuple):
@@ -62,15 +62,15 @@ class Space:
 
     def unit(self, position: int) -> Tensor:
         vector = self.zeros()
-        vector.select(0, position).fill_(1)
+        vector[position].fill_(1)
         return vector
 
-    def flatten(self, tensors: Sequence[Tensor | None]) -> Tensor:
+    def flatten(self, tensors: Sequence[Tensor | None], *, may_share: bool = False) -> Tensor:
         """A new vector, with zeros for `None`."""
-        if len(self.parts) == 1 and tensors[0] is not None:
-            piece = self._piece(tensors[0], self.parts[0])
-            is_a_copy = tensors[0].dtype.to_real() is not torch.float64  # widening made one
-            return piece if is_a_copy else piece.clone()
+        if len(self.parts) == 1 and (tensor := tensors[0]) is not None:
+            piece = self._piece(tensor, self.parts[0])
+            is_a_copy = tensor.dtype.to_real() is not torch.float64  # widening made one
+            return piece if is_a_copy or may_share else piece.clone()
         pieces = [
             self.zeros(part.size) if tensor is None else self._piece(tensor, part)
             for part, tensor in zip(self.parts, tensors, strict=True)
@@ -78,7 +78,10 @@ class Space:
         return torch.cat(pieces) if pieces else self.zeros()
 
     def split(self, flat: Tensor) -> list[Tensor]:
-        return [part.shaped(self.of(part, flat)) for part in self.parts]
+        if len(self.parts) == 1:
+            return [self.parts[0].shaped(flat)]
+        pieces = flat.split_with_sizes([part.size for part in self.parts])
+        return list(map(Part.shaped, self.parts, pieces))
 
     def of(self, part: Part, flat: Tensor) -> Tensor:
         return flat if part.size == self.size else flat[part.start : part.stop]
@@ -113,7 +116,7 @@ class Space:
             tensor = tensor.real.to(torch.float64)
         if type(tensor) is not Tensor and not is_wrapper(tensor):
             tensor = tensor.as_subclass(Tensor)  # our arithmetic is none of a subclass's business
-        return tensor if tensor.dim() == 1 else tensor.reshape(-1)
+        return tensor if tensor.ndim == 1 else tensor.ravel()
 
 
 def work_device(device: torch.device, tensors: Iterable[Tensor]) -> torch.device:
@@ -150,6 +153,11 @@ def dense(tensor: Tensor) -> Tensor:
     return tensor if tensor.layout == torch.strided else tensor.to_dense()
 
 
+def copy_of(tensor: Tensor) -> Tensor:
+    """Its dense values, which nothing else can change."""
+    return dense(tensor).clone(memory_format=torch.contiguous_format)
+
+
 def nested_values(tensor: Tensor) -> Tensor:
     """The components of a nested tensor, joined along their ragged dimension."""
     return (tensor if tensor.layout == torch.jagged else tensor.contiguous()).values()
@@ -174,7 +182,7 @@ def alike(first: Tensor, second: Tensor) -> Tensor:
 
 def largest(vector: Tensor) -> float:
     """The greatest magnitude: NaN if there is one, and zero for no elements."""
-    if not vector.numel():
-        return 0.0
+    if vector.numel() < 2:
+        return abs(float(vector)) if vector.numel() else 0.0
     low, high = torch.aminmax(vector)
     return max(-float(low), float(high))

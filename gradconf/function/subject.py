@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from functools import cached_property
 from math import copysign, nan, sqrt
 from typing import Any
 
@@ -13,7 +12,8 @@ from gradconf.failure import CheckFailed, failure
 from gradconf.function import tree
 from gradconf.function.binding import Binding
 from gradconf.function.interruptions import is_interruption
-from gradconf.function.space import Space, is_float, largest, work_device
+from gradconf.function.once import once
+from gradconf.function.space import Space, copy_of, dense, is_float, largest, work_device
 from gradconf.function.stand_ins import dressed_as, with_attributes
 
 Watcher = AbstractContextManager[object]
@@ -48,14 +48,17 @@ class Subject:
         device = work_device(self.leaves[0].device, (*self._values, *self._results))
         self.inputs = Space([binding.paths[s] for s in binding.variables], self._values, device)
         self.outputs = Space([path for _, path, _ in picked], self._results, device)
-        self.value = self.outputs.flatten(self._results)
-        self.magnitude = sqrt(self.value.dot(self.value))
+        self.values_at_start = list(map(dense if binding.is_private else copy_of, self._results))
         dtypes = {part.dtype for part in (*self.inputs.parts, *self.outputs.parts)}
         self.dtype = max(dtypes, key=_coarseness)  # it limits differences
 
-    @cached_property
+    @once
     def point(self) -> Tensor:
-        return self.inputs.flatten(self._values)
+        return self.inputs.flatten(self._values, may_share=True)
+
+    @once
+    def value(self) -> Tensor:
+        return self.outputs.flatten(self.values_at_start, may_share=True)
 
     def smallest_fault(self, atol: float) -> float:
         """The least that a wrong entry is off in its real or its imaginary part."""
@@ -102,7 +105,7 @@ class Subject:
         return function
 
     def pick(self, result: Any) -> list[Tensor]:
-        found = list(tree.tensors_in(result, "").values())
+        found = [result] if type(result) is Tensor else [*tree.tensors_in(result, "").values()]
         return [self.binding.strided(found[n]) for n in self._picked if n < len(found)]
 
     def change_of_form(self, results: Sequence[Tensor]) -> str | None:
@@ -133,7 +136,7 @@ class Subject:
                     kept.memory.copy_(kept.values)
 
     def pull_back(
-        self, results: Sequence[Tensor], cotangents: Sequence[Tensor | None], **options: Any
+        self, results: Sequence[Tensor], cotangents: Sequence[Tensor], **options: Any
     ) -> Sequence[Tensor | None]:
         """One backward pass to the user's inputs. Checks take `results` from `Reverse.graph`."""
         __tracebackhide__ = True
@@ -155,12 +158,16 @@ class Subject:
         return self.flatten_gradients([found.get(slot) for slot in binding.variables])
 
     def flatten_gradients(self, gradients: Sequence[Tensor | None]) -> Tensor:
-        if forms := self.binding.forms:
-            gradients = [
-                forms[slot].counted(each) if slot in forms and each is not None else each
-                for slot, each in zip(self.binding.variables, gradients, strict=True)
-            ]
-        return self.inputs.flatten(gradients)
+        return self.inputs.flatten(self.counted(gradients))
+
+    def counted(self, gradients: Sequence[Tensor | None]) -> Sequence[Tensor | None]:
+        """Without the elements of sparse inputs that do not count."""
+        if not (forms := self.binding.forms):
+            return gradients
+        return [
+            forms[slot].counted(each) if slot in forms and each is not None else each
+            for slot, each in zip(self.binding.variables, gradients, strict=True)
+        ]
 
     def _value_at(self, direction: Tensor, pieces: list[Tensor], step: float) -> Tensor:
         __tracebackhide__ = True

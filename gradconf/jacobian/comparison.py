@@ -113,7 +113,9 @@ class Comparison:
         differences = self._differences
         if differences.own.is_double and not self._may_sweep(jacobian, _TWO_PROBES):
             if route := self._proven_quickly(jacobian):
-                return self._if_linear(jacobian, Verdict(Shown.PROVEN, route=route))
+                verdict = Verdict(Shown.PROVEN, route=route)
+                is_linear = route == "probes" and self._quick.is_linear
+                return verdict if is_linear else self._if_linear(jacobian, verdict)
         elif not differences.own.is_double:
             differences.look_for_casts()
         has_one_step = differences.precision.is_double or differences.eps is not None

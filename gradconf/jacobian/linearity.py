@@ -1,6 +1,7 @@
 """A Jacobian says all about a mode only if that is linear in the vector that it is given."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from functools import cache
 from math import sqrt
 
 import torch
@@ -14,33 +15,30 @@ from gradconf.jacobian.tolerance import FAINT
 from gradconf.jacobian.verdict import Nonlinearity, Shown, Verdict
 
 # Multiples of the golden ratio pick 38% of the positions, which kernels call sparse. They include
-# the last, leave no gap longer than two, and keep in step with no length of a row.
-_GOLDEN = (3 - sqrt(5)) / 2
+# the last, leave no gap longer than two, and repeat only after a prime that is no length of a row.
+_GOLDEN, _PERIOD = (3 - sqrt(5)) / 2, 4093
+_LEFT_BEHIND = -0.25  # by the one-hot piece, so that even a lone loss meets both signs
 _NUDGE = 2**-12  # of a vector: it changes every rounding, and little of a clipped result
 _SUMS = 16  # spacings by which the same terms differ when they are added up in another order
 
 
-def try_in_pieces(jacobian: Jacobian, sizes: Sizes, columns: range) -> Verdict | None:
-    """Dense probes never reach code that treats zeros, signs or absent outputs specially.
+def assembled(jacobian: Jacobian, columns: range, vector: Tensor) -> Tensor:
+    """The mode's product with a vector, added up from the products with its pieces."""
+    __tracebackhide__ = True
+    _, pieces = _in_pieces(jacobian, columns, vector)
+    _, total = next(pieces)
+    for factor, share in pieces:
+        total.add_(share, alpha=factor)
+    return total
 
-    So put a dense vector together from a one-hot piece, a negated sparse one, and the rest.
-    """
+
+def try_in_pieces(jacobian: Jacobian, sizes: Sizes, columns: range) -> Verdict | None:
+    """Compare a product with the same one from pieces, where no probe has confirmed that."""
     __tracebackhide__ = True
     vector, whole = jacobian.sample(columns)
-    span, space = jacobian.span(columns), jacobian.source
-    position = spot(span)
-    one_hot, weight = space.unit(position), 2 * float(vector[position])
-    rest = torch.sub(vector, one_hot, alpha=weight)
-    shares = [jacobian.apply(one_hot).mul_(weight)]
-    if len(span) > 2:
-        from_the_end = torch.arange(
-            span.stop - 1, span.stop - 1 - space.size, -1, device=vector.device
-        ).to(vector)
-        chosen = from_the_end.mul_(_GOLDEN).frac_() < _GOLDEN
-        rest = rest - (sparse := rest * chosen)
-        shares.append(jacobian.apply(sparse.neg_()).neg_())
-    apart = (share for _, share in jacobian.apply_apart(rest))
-    shares.append(sum(apart, start=next(apart)))
+    span = jacobian.span(columns)
+    rest, pieces = _in_pieces(jacobian, columns, vector)
+    shares = [share.mul_(factor) for factor, share in pieces]
     found = disagreement(
         jacobian, sizes, vector, whole, shares, len(span), "sparse and negated pieces"
     )
@@ -79,6 +77,45 @@ def disagreement(
         return None
     found = Nonlinearity(start + worst, float(whole[worst]), float(summed[worst]), split)
     return Verdict(Shown.NONLINEAR, found)
+
+
+def _in_pieces(
+    jacobian: Jacobian, columns: range, vector: Tensor
+) -> tuple[Tensor, Iterator[tuple[float, Tensor]]]:
+    """Dense vectors never reach code that treats zeros, signs or absent outputs specially.
+
+    So take a one-hot piece and a negated sparse one out of this one. Returns the rest, and the
+    products with the rest and with each piece, beside the factors with which they add up.
+    """
+    span, space, rest = jacobian.span(columns), jacobian.source, vector.clone()
+    taken = rest[position := spot(span)]
+    pieces = [(float(taken) - _LEFT_BEHIND, space.unit(position))]
+    taken.fill_(_LEFT_BEHIND)
+    if len(span) > 2:
+        start = -span.stop % _PERIOD
+        signs = _sparse_signs(vector.device)
+        signs = signs if space.size <= _PERIOD else signs.repeat(space.size // len(signs) + 2)
+        pieces.append((-1, negated := rest * signs[start : start + space.size]))
+        rest += negated
+
+    def products() -> Iterator[tuple[float, Tensor]]:
+        __tracebackhide__ = True
+        apart = jacobian.apply_apart(rest)
+        _, total = next(apart)
+        for _, share in apart:
+            total += share
+        yield 1, total
+        for factor, piece in pieces:
+            yield factor, jacobian.apply(piece)
+
+    return rest, products()
+
+
+@cache
+def _sparse_signs(device: torch.device) -> Tensor:
+    """Two periods of -1 at the positions that are picked, and 0 at the others."""
+    from_the_end = torch.arange(_PERIOD - 1, -1, -1, dtype=torch.float64, device=device)
+    return (from_the_end.mul_(_GOLDEN).frac_() < _GOLDEN).double().neg_().repeat(2)
 
 
 def _blame_an_output(jacobian: Jacobian, sizes: Sizes, vector: Tensor) -> Verdict | None:

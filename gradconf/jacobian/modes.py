@@ -16,14 +16,20 @@ from gradconf.jacobian.progress import with_progress
 from gradconf.oracles.differences import Differences
 from gradconf.oracles.stencils import Estimate
 
-# From a direction and its slopes, autograd's answer and the oracle's, in comparable form.
-Tester = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]
+Apply = Callable[[Tensor], Tensor]
 
 # Rows share a backward pass if their errors are within a factor of 2**4. Under a thousandth of a
 # wrong entry all errors are alike.
 _BAND, _QUIET = 4, 1e-3
 _BLOCK_NOISE, _MOST_BLOCKS = 1 / 16, 8  # a wrong entry leaves a residual of 1/4 or more
 SUSPECT = 2  # times its noise, a residual starts a search. That is eight deviations.
+
+
+class Tester(NamedTuple):
+    """The two sides of a probe, in comparable form."""
+
+    analytical: Apply  # from a direction
+    numerical: Apply  # from the slopes along it
 
 
 class Probe(NamedTuple):
@@ -75,8 +81,8 @@ class Jacobian(ABC):
         """The positions of the source that matter, each of which costs the full matrix a pass."""
 
     @abstractmethod
-    def tester(self, number: int, draws: Draws, emphasis: Tensor | None) -> Tester:
-        """For one probe. `emphasis` weights the rows."""
+    def tester(self, draws: Draws | None, emphasis: Tensor | None, apply: Apply) -> Tester:
+        """For one probe. `emphasis` weights the rows. With no `draws`, a known pass may serve."""
 
     @abstractmethod
     def residuals(self, probe: Probe, usable: Tensor) -> Iterator[Residual]: ...
@@ -157,15 +163,15 @@ class ByRows(Jacobian):
     def span(self, columns: range) -> range:
         return range(self.source.size)
 
-    def tester(self, number: int, draws: Draws, emphasis: Tensor | None) -> Tester:
+    def tester(self, draws: Draws | None, emphasis: Tensor | None, apply: Apply) -> Tester:
         __tracebackhide__ = True
-        if number == 0 and emphasis is None:
+        if draws is None and emphasis is None:
             weights, gradient = self._first
         else:
-            weights = draws.vector(self.source.size)
+            weights = self._reverse.weights if draws is None else draws.vector(self.source.size)
             weights = weights if emphasis is None else weights * emphasis
-            gradient = self.apply(weights)
-        return lambda direction, slope: (gradient.dot(direction), weights.dot(slope))
+            gradient = apply(weights)
+        return Tester(gradient.dot, weights.dot)
 
     def residuals(self, probe: Probe, usable: Tensor) -> Iterator[Residual]:
         __tracebackhide__ = True
@@ -262,14 +268,17 @@ class ByColumns(Jacobian):
     def span(self, columns: range) -> range:
         return columns
 
-    def tester(self, number: int, draws: Draws, emphasis: Tensor | None) -> Tester:
-        def test(direction: Tensor, slope: Tensor) -> tuple[Tensor, Tensor]:
-            __tracebackhide__ = True
-            tangent = self.apply(direction)
-            self._last = self._last or (direction, tangent)
-            return (tangent, slope) if emphasis is None else (tangent * emphasis, slope * emphasis)
+    def tester(self, draws: Draws | None, emphasis: Tensor | None, apply: Apply) -> Tester:
+        def weighted(rows: Tensor) -> Tensor:
+            return rows if emphasis is None else rows * emphasis
 
-        return test
+        def analytical(direction: Tensor) -> Tensor:
+            __tracebackhide__ = True
+            tangent = apply(direction)
+            self._last = self._last or (direction, tangent)
+            return weighted(tangent)
+
+        return Tester(analytical, weighted)
 
     def residuals(self, probe: Probe, usable: Tensor) -> Iterator[Residual]:
         __tracebackhide__ = True

@@ -2,6 +2,7 @@
 
 from collections import deque
 from collections.abc import Iterator
+from functools import partial
 from math import inf, isnan, sqrt
 from statistics import median_low
 from typing import NamedTuple
@@ -12,6 +13,7 @@ from torch import Tensor
 from gradconf.function.draws import Draws
 from gradconf.function.space import largest
 from gradconf.jacobian.bound import Evidence, chance
+from gradconf.jacobian.linearity import assembled
 from gradconf.jacobian.modes import Jacobian, Tester
 from gradconf.jacobian.tolerance import Tolerance
 from gradconf.jacobian.units import Units, units_of
@@ -35,7 +37,7 @@ _NODES = {
     (2, False): (1.0, -1.0),
     (4, False): (1.0, -1.0, 0.5, -0.5),
     (2, True): (1.0, 0.5),
-    (4, True): (1.0, 0.75, 0.5, 0.25),
+    (4, True): (1.0, 0.5, 0.75, 0.25),
 }
 
 
@@ -55,7 +57,7 @@ class Allowance(NamedTuple):
 class _Difference(NamedTuple):
     direction: Tensor
     slope: Tensor
-    ahead: Tensor  # the change at the full reach
+    changes: list[Tensor]  # at the nodes of the second order
     step: Step
 
 
@@ -82,6 +84,8 @@ class QuickProbes:
         self._second_turn: QuickProbes | None = None
         self._has_jumps: bool | None = None
         self.closest: tuple[float, float, Units] | None = None  # a residual, its gain, its units
+        self.is_linear = False  # the last proof had a fair probe that was assembled from pieces
+        self._may_be_quadratic = cramped is None
         self._step = Step(2, differences.first_reach)
         if cramped is None and differences.eps is None:
             # A value's error is about an eighth of the spacing that `_rounding` starts from.
@@ -97,12 +101,14 @@ class QuickProbes:
         """Whether probes show that no entry is wrong. Past `budget`, only fair ones go on."""
         __tracebackhide__ = True
         testers: deque[tuple[Tester, Units]] = deque(maxlen=_KEPT)
+        self.is_linear = False
         if not self._run(jacobian, budget, testers, []):
             return False
         cramped = self._differences.room.cramped(self._widest)
         inside = None if cramped is None else cramped[self._columns.start : self._columns.stop]
         if cramped is None or inside is None or not inside.any():
             return True
+        self.is_linear = False  # for the inputs that stood still
         if inside.all():  # nothing has moved yet, so the scale is not known
             testers.clear()
         turn = self._second_turn
@@ -125,17 +131,29 @@ class QuickProbes:
         evidence, allowance = Evidence(self._route), self._allowance
         seen: dict[Step, list[float]] = {}
         fixed = spare[-1][1] if spare else allowance and allowance.units
-        for number, probe in zip(range(MOST_PROBES), self._probes(), strict=False):
+        for number, (probe, order) in zip(range(MOST_PROBES), self._probes(), strict=False):
             if self._differences.inner is not None:
                 return False
             if spare:
                 tester, units = spare.pop()
             else:
                 units = fixed or self._units(probe, jacobian)
-                tester = jacobian.tester(number + bool(fixed), self._draws, units.emphasis)
+                draws = self._draws if number or fixed else None
+                in_pieces = partial(assembled, jacobian, self._columns)
+                apply = in_pieces if number == 1 and self._only is None else jacobian.apply
+                tester = jacobian.tester(draws, units.emphasis, apply)
                 used.append((tester, units))
-            residual = self._residual(probe, tester, units)
-            evidence.add(chance(residual))
+            analytical = tester.analytical(probe.direction)
+            residual = self._residual(analytical, tester.numerical(probe.slope), units)
+            looks = 1
+            if probe.step.order < order:
+                looks, self._may_be_quadratic = 2, False
+                if chance(residual) > _GOOD:
+                    self._recent.pop()
+                    probe = self._difference(probe.direction, self._step, probe.changes)
+                    residual = self._residual(analytical, tester.numerical(probe.slope), units)
+            evidence.add(min(1, looks * chance(residual)))
+            self.is_linear |= number == 1 and chance(residual) <= _FAIR
             if evidence.is_enough:
                 return True
             seen.setdefault(probe.step, []).append(residual)
@@ -147,9 +165,12 @@ class QuickProbes:
                 return False
         return False
 
-    def _probes(self) -> Iterator[_Difference]:
+    def _probes(self) -> Iterator[tuple[_Difference, int]]:
+        """Each with the order that is wanted. For a product of two inputs the second is exact at
+        any reach, so the first probe that wants more gets only half of its evaluations at first.
+        """
         __tracebackhide__ = True
-        yield from list(self._recent)
+        yield from [(each, each.step.order) for each in self._recent]
         differences = self._differences
         while True:
             step = self._step
@@ -161,11 +182,18 @@ class QuickProbes:
             if self._allowance is not None and self._allowance.weights is not None:
                 direction = direction * self._allowance.weights
             self._widest = max(self._widest, step.reach)
-            nodes = self._nodes(step)
-            changes = differences.changes(direction, [node * step.reach for node in nodes])
-            slope = combine(changes, nodes, step.reach)
-            self._recent.append(_Difference(direction, slope, changes[0], step))
-            yield self._recent[-1]
+            taken = Step(2, step.reach) if self._may_be_quadratic else step
+            yield self._difference(direction, taken, []), step.order
+
+    def _difference(self, direction: Tensor, step: Step, known: list[Tensor]) -> _Difference:
+        __tracebackhide__ = True
+        nodes = self._nodes(step)
+        steps = [node * step.reach for node in nodes[len(known) :]]
+        changes = known + self._differences.changes(direction, steps)
+        self._recent.append(
+            _Difference(direction, combine(changes, nodes, step.reach), changes[:2], step)
+        )
+        return self._recent[-1]
 
     def _units(self, probe: _Difference, jacobian: Jacobian) -> Units:
         # A narrower step must not buy a pass with its own noise.
@@ -174,10 +202,9 @@ class QuickProbes:
         given = (probe.slope, len(self._columns), noise, lambda: jacobian.weakest_share)
         return units_of(self._differences, self._tolerance, *given)
 
-    def _residual(self, probe: _Difference, tester: Tester, units: Units) -> float:
+    def _residual(self, analytical: Tensor, numerical: Tensor, units: Units) -> float:
         """In units of a wrong entry. Where signs are not random, a draw is twice as likely."""
         __tracebackhide__ = True
-        analytical, numerical = tester(probe.direction, probe.slope)
         gain = 1.0 if self._allowance is None else self._allowance.gain
         size = largest(torch.sub(analytical, numerical, alpha=gain))
         residual = size and (size / units.least if units.least else inf)
@@ -234,7 +261,7 @@ class QuickProbes:
         return bool(self._has_jumps)
 
     def _bend(self, probe: _Difference) -> float:
-        return float((probe.ahead / probe.step.reach).sub_(probe.slope).norm())
+        return float((probe.changes[0] / probe.step.reach).sub_(probe.slope).norm())
 
     def _wider(self, step: Step) -> Step | None:
         """Two strides at once where that is safe, since one seldom makes a probe good."""

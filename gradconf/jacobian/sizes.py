@@ -27,8 +27,7 @@ class Sizes:
         self.tolerance = tolerance
         self._differences = differences
         self._draws = Draws(differences.subject.inputs.device, stream=6)
-        self._steepest = differences.subject.outputs.zeros()
-        self._noise = self._steepest + inf
+        self._lines: list[Estimate] = []  # along all inputs: the clear slopes, and all errors
         self._known: dict[range, list[tuple[float, float]]] = {}
 
     def of(self, output: int, input: int) -> Size:
@@ -56,7 +55,8 @@ class Sizes:
         """Each row's steepest slope, and its least error, along dense directions."""
         __tracebackhide__ = True
         self._measured(range(self._differences.subject.inputs.size))
-        return Estimate(self._steepest[rows], self._noise[rows].nan_to_num(0, 0))
+        slopes, errors = map(torch.stack, zip(*(e.of(rows) for e in self._lines), strict=True))
+        return Estimate(slopes.abs_().amax(0), errors.amin(0).nan_to_num_(0, 0))
 
     def has_a_still_output(self) -> bool:
         __tracebackhide__ = True
@@ -80,11 +80,10 @@ class Sizes:
                 direction = direction * differences.room.scales
                 line = Line.roomiest(differences, direction, differences.precision.dense_reach)
                 estimate = measure(line, aiming(differences, _ROUGHLY)).estimate
-                if len(columns) == differences.subject.inputs.size:
-                    self._noise = self._noise.minimum(estimate.error)
                 slopes = clear_slopes(differences, estimate)
                 slopes *= sqrt(len(columns)) / float(line.direction.norm())
-                self._steepest = self._steepest.maximum(slopes.abs())
+                if len(columns) == differences.subject.inputs.size:
+                    self._lines.append(Estimate(slopes, estimate.error))
                 for output, part in enumerate(outputs.parts):
                     own = outputs.of(part, slopes)
                     norm = _typical(own) * sqrt(own.count_nonzero())

@@ -1,6 +1,7 @@
 """The function's changes around the inputs: what all finite differences of one call share."""
 
 from collections.abc import Sequence
+from functools import cache
 from math import inf, sqrt
 
 import torch
@@ -30,7 +31,7 @@ class Differences:
         self.inner: InnerRounding | None = None
         self.room = Room(subject.inputs, subject.point, self.own, eps)
         self.left_out: Tensor | None = None  # outputs that are infinite, as masked logits are
-        self.magnitude = subject.magnitude
+        self.magnitude = sqrt(subject.value.dot(subject.value))
         if not self.magnitude < inf and (infinite := subject.value.isinf()).any():
             self.left_out = infinite
             self.magnitude = float(subject.value[~infinite].norm())
@@ -126,6 +127,7 @@ def combine(changes: list[Tensor], nodes: tuple[float, ...], reach: float) -> Te
     return slope
 
 
+@cache
 def noise_gain(nodes: tuple[float, ...]) -> float:
     """How much of the values' rounding gets into `combine`, at a reach of one."""
     weights = exact_weights(nodes)
