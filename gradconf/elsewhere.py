@@ -10,7 +10,7 @@ from torch import Tensor
 from gradconf.call import Call, Request
 from gradconf.config.fields import Layer, Settings, resolve
 from gradconf.failure import CheckFailed
-from gradconf.function.attempts import attempt, overriding
+from gradconf.function.attempts import attempt
 from gradconf.function.binding import Binding
 from gradconf.function.effort import limiting
 from gradconf.function.repeats import finite_size, rounding_share
@@ -34,8 +34,8 @@ def with_short_sweeps(settings: Settings, source: str) -> Settings:
 
 
 @contextmanager
-def bounded(call: Call, request: Request) -> Iterator[Request]:
-    """`request`, for a call derived meanwhile that costs at most a multiple of this one."""
+def reined_in(call: Call, request: Request) -> Iterator[Request]:
+    """`request`, with forward passes that cannot run away once the values have been changed."""
     __tracebackhide__ = True
 
     def bind(*args: Any, **kwargs: Any) -> Binding:
@@ -43,8 +43,7 @@ def bounded(call: Call, request: Request) -> Iterator[Request]:
         binding.func = limit(binding.func)
         return binding
 
-    settings = with_short_sweeps(call.settings, "a check at other values")
-    with limiting(call.binding) as limit, overriding(call, "settings", settings):
+    with limiting(call.binding) as limit:
         yield request._replace(bind=bind)
 
 
@@ -67,11 +66,12 @@ def called(call: Call, request: Request) -> Iterator[Call | None]:
 def moved(call: Call, values: Mapping[int, Tensor]) -> Iterator[Call | None]:
     """The call with other values in its own tensors, which a closure may hold as well."""
     with ExitStack() as cleanup:
+        request = cleanup.enter_context(reined_in(call, call.request))
         for slot, each in values.items():
             kept = call.binding.kept[slot]
             cleanup.callback(kept.put_back)
             kept.memory.copy_(each)
-        yield cleanup.enter_context(called(call, call.request))
+        yield cleanup.enter_context(called(call, request))
 
 
 def compare(call: Call) -> None:

@@ -5,6 +5,7 @@ from gradconf.elsewhere import compare, is_bug, movable_slots, moved
 from gradconf.failure import failure
 from gradconf.function.attempts import attempt
 from gradconf.function.redraws import redraws
+from gradconf.function.space import is_float
 from gradconf.trials import advising
 
 _HIDDEN = (
@@ -22,9 +23,11 @@ def run(call: Call) -> None:
         why = "no output requires a gradient"
     elif not subject.inputs.size or not subject.outputs.size:
         why = "the inputs or the outputs have no elements"
-    elif not (call.derivatives.could_fail() or _passes_on_a_redraw(call)):
+    elif not call.derivatives.could_fail():
         why = "every derivative is zero within the tolerance"
     else:
+        return
+    if has_gradient is None and _passes_on_a_redraw(call):
         return
     raise failure(
         "vacuous",
@@ -37,9 +40,23 @@ def run(call: Call) -> None:
 def _passes_on_a_redraw(call: Call) -> bool:
     """A test that draws its inputs may be vacuous by bad luck. Then test it on a better draw."""
     __tracebackhide__ = True
-    given = {slot: call.binding.values(slot) for slot in movable_slots(call)}
+    arguments, binding = movable_slots(call), call.binding
+    with advising(*_HIDDEN):
+        if _try_redraws(call, arguments):
+            return True
+    floats = [slot for slot, kept in binding.kept.items() if is_float(kept.values)]
+    if not any(binding.values(slot).numel() > 1 for slot in set(floats) - set(arguments)):
+        return False
+    # Weights and constants are drawn too. But a backward may rely on the form of one, such as that
+    # of a mask, so a mismatch there proves nothing.
+    return attempt(_try_redraws, call, floats) is True
+
+
+def _try_redraws(call: Call, slots: list[int]) -> bool:
+    __tracebackhide__ = True
+    given = {slot: call.binding.values(slot) for slot in slots}
     for values in redraws(given) if given else ():
-        with advising(*_HIDDEN), moved(call, values) as other:
+        with moved(call, values) as other:
             outcome = attempt(_is_tested, other) if other else False
             if is_bug(outcome):
                 raise outcome
@@ -50,11 +67,12 @@ def _passes_on_a_redraw(call: Call) -> bool:
 
 def _is_tested(call: Call) -> bool:
     __tracebackhide__ = True
-    if not call.derivatives.could_fail():
+    subject = call.subject
+    if not (subject.differentiable and subject.outputs.size and call.derivatives.could_fail()):
         return False
     compare(call)
     # Near a jump the outputs move, and yet a derivative of zero is right.
     if "backward_ad" in call.usable:
         return bool(call.plain.gradient.any())
-    direction = call.draws.vector(call.subject.inputs.size)
+    direction = call.draws.vector(subject.inputs.size)
     return "forward_ad" not in call.usable or bool(call.forward.product(direction).any())

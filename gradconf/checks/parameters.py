@@ -7,8 +7,9 @@ from torch import Tensor
 
 from gradconf.call import Call
 from gradconf.checks import forward_ad
-from gradconf.elsewhere import bounded
+from gradconf.elsewhere import reined_in, with_short_sweeps
 from gradconf.failure import CheckFailed
+from gradconf.function.attempts import overriding
 from gradconf.function.interruptions import is_interruption
 from gradconf.function.state import Kept
 from gradconf.function.unsupported import asking_for
@@ -34,7 +35,9 @@ def run(call: Call) -> None:
     request = call.request if follows else call.request._replace(reference=None)
     partners = reference.partners if reference and follows else {}
     with ExitStack() as cleanup:
-        request = cleanup.enter_context(bounded(call, request))
+        request = cleanup.enter_context(reined_in(call, request))
+        settings = with_short_sweeps(call.settings, "the jitter of parameters")
+        cleanup.enter_context(overriding(call, "settings", settings))
         for slot in slots:
             copies = [Kept(partners[slot].tensor)] if slot in partners else []
             for kept in (binding.kept[slot], *copies):

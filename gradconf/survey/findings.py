@@ -25,6 +25,8 @@ def finding_of(check: str, error: Exception, test: RunningTest, needs_rule: bool
     operator = getattr(error, "operator", None)
     if operator and (refusal := f": {operator} does not support") in lines[0]:
         match = _escape(refusal)
+    elif cause == "vacuous":  # for one reason on this draw, and for another on the next
+        operator, match = None, _pattern(lines[0].removeprefix(f"{check}: ").partition(":")[0])
     else:
         telling = lines[-1] if cause == "unsupported" else lines[0]
         operator, match = None, _pattern(telling.removeprefix(f"{check}: "))

@@ -132,9 +132,12 @@ class Survey:
             self._surveyed.findings.append(finding._replace(call_failed=call_failed))
 
     def _tighten(self, values: Values) -> Values:
-        for name in values:
-            if name != "eps":  # no step is looser than another, so it can only stay or go
-                values = {**values, name: self._least(name, values)}
+        names = [name for name in values if name != "eps"]  # no step is looser than another
+        removed = {**values, **{name: None for name in names if self._loosening[name]}}
+        if removed != values and self._passes_with(removed):  # as it mostly does
+            return removed
+        for name in names:
+            values = {**values, name: self._least(name, values)}
         return values
 
     def _least(self, name: str, values: Values) -> float | None:

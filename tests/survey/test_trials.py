@@ -8,6 +8,7 @@ from gradconf.config.fields import Layer, resolve
 from gradconf.config.stack import RunningTest
 from gradconf.failure import failure
 from gradconf.policy.gates import Gates
+from gradconf.survey.findings import finding_of
 from gradconf.survey.tolerances import values_to_keep
 from gradconf.survey.trials import Survey
 
@@ -60,3 +61,17 @@ def test_one_wrong_second_derivative_is_enough_for_a_test():
         with Survey(test, Gates(test, []), resolve(()), Layer({}, "the call"), run):
             pass
     assert (tried.count("second_order"), tried.count("noncontiguous")) == (1, 3)
+
+
+def test_overrides_that_can_all_go_cost_one_more_run():
+    tried = []
+    kept({"atol": 0.1, "rtol": 0.1, "nondet_tol": 0.1}, lambda now: not tried.append(now.strict))
+    assert tried.count(True) == 2
+
+
+def test_one_rule_covers_every_way_to_be_vacuous():
+    errors = [failure("vacuous", f"nothing was tested: {why}") for why in ("flat", "no elements")]
+    for each in errors:
+        each.check = "nonzero_grad"
+    found = {finding_of("nonzero_grad", each, RunningTest(), True).match for each in errors}
+    assert found == {"nothing was tested"}
