@@ -5,6 +5,7 @@ from typing import Any, NamedTuple, overload
 
 from gradconf.config.caller import caller
 from gradconf.config.fields import NEEDS
+from gradconf.policy.readers import naming_culprits
 from gradconf.runner import Result, planned, results_of
 from gradconf.shims import requested
 from gradconf.survey.findings import cause_of
@@ -82,7 +83,7 @@ def report(func: Callable[..., Any], inputs: Any, **keywords: Any) -> Report:
     """
     __tracebackhide__ = True
     request, arguments = requested(func, inputs, keywords, caller("report"))
-    with own_turn():
+    with own_turn(), naming_culprits(True):
         _, settings, gates, checks = planned(request, arguments)
         results = results_of(request, gates, settings, checks) if checks else []
     ran = {each.check: _row(each) for each in results}

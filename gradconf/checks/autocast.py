@@ -57,6 +57,8 @@ class _Trial(NamedTuple):
 
 def run(call: Call) -> None:
     __tracebackhide__ = True
+    if not torch.amp.is_autocast_available(device := _device(call)):
+        raise failure("unsupported", f"the device {device} does not support autocast")
     _ = call.plain
 
     def bind(*arguments: Any, **options: Any) -> Binding:

@@ -6,14 +6,15 @@ from typing import Any
 
 from gradconf.call import Call
 from gradconf.checks import load
-from gradconf.culprit.conventions import StandIns, Use
 from gradconf.culprit.search import MOST_NAMED, find_culprits
-from gradconf.culprit.tap import at
+from gradconf.culprit.stand_ins import StandIns, Use
 from gradconf.culprit.witness import witness_of
 from gradconf.custom.identity import identify
 from gradconf.failure import CheckFailed, failure
+from gradconf.function.attempts import attempt
 from gradconf.function.binding import Binding
 from gradconf.function.interruptions import is_interruption
+from gradconf.policy.readers import naming_culprits, wants_culprit
 
 _MODES = ("backward_ad", "forward_ad")
 _MOST_USES = 8  # of conventions that are tried one by one, at a whole check each
@@ -27,11 +28,12 @@ def blamed(call: Call, error: CheckFailed, check: str | None) -> CheckFailed:
     checks = [check] if check else []
     if check in (None, "parameters"):
         checks = [mode for mode in _MODES if mode in call.usable]
-    with _harmless(call):
-        by_differences = set(checks) <= set(_MODES) and call.request.reference is None
-        if by_differences and (truer := _without_conventions(call, error, checks)):
-            return truer
-    _name_culprit(call, error, checks)
+    with naming_culprits(wants_culprit(check, error)):
+        with _harmless(call):
+            by_differences = set(checks) <= set(_MODES) and call.request.reference is None
+            if by_differences and (truer := _without_conventions(call, error, checks)):
+                return truer
+        _name_culprit(call, error, checks)
     return error
 
 
@@ -49,7 +51,7 @@ def _harmless(call: Call) -> Iterator[None]:
 
 
 def _name_culprit(call: Call, error: CheckFailed, checks: Sequence[str]) -> None:
-    if error.cause != "wrong_gradient":
+    if error.cause != "wrong_gradient" or not wants_culprit(None, error):
         return
     with _harmless(call):
         if not (found := find_culprits(call, error, checks)):
@@ -68,21 +70,52 @@ def _without_conventions(call: Call, error: CheckFailed, modes: list[str]) -> Ch
     listing = StandIns()
     with listing.on(call.binding):
         call.subject.run(call.binding.tensors)
-    uses = [use for use in listing.uses if error.cause != "precision" or use[0].is_staircase]
-    if not uses:
+    uses = [
+        use for use in listing.uses if error.cause != "precision" or use.convention.is_staircase
+    ]
+    outer = [use for use in uses if not use.is_inner]
+    # A Function need not share the convention of what it calls. Then a stand-in inside it makes a
+    # mismatch of its own, so only a pass counts.
+    if uses != outer and _passes(call, uses, modes):
+        return _verdict_on(_fewest(call, uses, modes), listing.misused, error)
+    if not outer:
         return None
-    with _standing_in(call, uses) as plain:
+    with _standing_in(call, outer) as plain:
         if (left := _failure_of(plain, modes)) is not None:
             if left.cause == "wrong_gradient":  # and at an entry that no convention touches
                 _name_culprit(plain, left, modes)
                 return left
             is_cleared = error.cause == "wrong_gradient" and witness_of(plain, error) is None
             return left if is_cleared and left.cause in ("kink", "precision") else None
+    return _verdict_on(_fewest(call, outer, modes), listing.misused, error)
+
+
+def _passes(call: Call, uses: Collection[Use], modes: Sequence[str]) -> bool:
+    def fails() -> CheckFailed | None:
+        with _standing_in(call, uses) as plain:
+            return _failure_of(plain, modes)
+
+    return attempt(fails) is None
+
+
+def _fewest(call: Call, uses: list[Use], modes: Sequence[str]) -> list[Use]:
     for use in uses[:_MOST_USES]:
         others = [each for each in uses if each != use]
-        with _standing_in(call, others) as plain:
-            uses = others if _failure_of(plain, modes) is None else uses
-    return _by_design(error, uses) if uses else None  # or else the failure just does not recur
+        uses = others if _passes(call, others, modes) else uses
+    return uses
+
+
+def _verdict_on(
+    uses: list[Use], misused: Collection[Use], error: CheckFailed
+) -> CheckFailed | None:
+    """`uses` explain the whole mismatch. With none, the failure just does not recur."""
+    for use in uses:
+        if use in misused and use.convention.demand:
+            error.culprit = use.label
+            known = error.text.partition("\n  Hint:")[0]
+            error.text = f"{known}\n  Culprit: {use.label}\n  {use.convention.demand.complaint}"
+            return error
+    return _by_design(error, uses) if uses else None
 
 
 @contextmanager
@@ -110,13 +143,13 @@ def _failure_of(call: Call, modes: Sequence[str]) -> CheckFailed | None:
 
 def _by_design(error: CheckFailed, uses: list[Use]) -> CheckFailed:
     uses = uses[:MOST_NAMED]
-    named = "; ".join(convention.name + at(line) for convention, line in uses)
-    advice = dict.fromkeys(text for each, _ in uses for text in (each.what, each.remedy))
+    named = "; ".join(each.label for each in uses)
+    advice = dict.fromkeys(text for each, *_ in uses for text in (each.what, each.remedy))
     shown, *numbers = map(str.strip, error.text.splitlines()[:_ENTRY_LINES])
     fields = {name: value for name, value in vars(error).items() if name not in ("cause", "text")}
     return failure(
         "by_design",
-        f"the gradient of {uses[0][0].name} differs from finite differences by design",
+        f"the gradient of {uses[0].convention.name} differs from finite differences by design",
         *advice,
         f"Culprit: {named}",
         f"Nothing else is wrong. It showed as: {shown}",

@@ -4,8 +4,7 @@ Each has a stand-in with the same value and the same gradient at the user's inpu
 moves as that gradient says. With the stand-ins, only a fault of something else can fail a check.
 """
 
-from collections.abc import Callable, Collection
-from functools import partial
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -13,13 +12,20 @@ from torch import Tensor
 from torch.distributions.dirichlet import _Dirichlet
 from torch.nn import functional
 
-from gradconf.culprit.tap import Line, Tap, users_line
-from gradconf.custom.intercept import Apply
 from gradconf.function import tree
 
 Hold = Callable[[Callable[[], Any]], Any]  # gives what its argument gave at the user's inputs
 Arguments = tuple[Any, ...]
 StandIn = Callable[[Hold, Callable[..., Any], Arguments, dict[str, Any]], Any]
+
+_NEARLY_NORMALISED = 0.05  # of a logarithm: a few roundings of bfloat16, where softmax gives over 1
+
+
+class Demand(NamedTuple):
+    """What an operator asks of its first tensor. A function that computes another has a bug."""
+
+    is_met: Callable[[Tensor], bool]
+    complaint: str
 
 
 class Convention(NamedTuple):
@@ -28,6 +34,7 @@ class Convention(NamedTuple):
     what: str
     remedy: str
     is_staircase: bool = False  # fine steps look like noise
+    demand: Demand | None = None
 
 
 def _symmetric(hold: Hold, func: Any, args: Arguments, kwargs: dict[str, Any]) -> Any:
@@ -39,8 +46,9 @@ def _symmetric(hold: Hold, func: Any, args: Arguments, kwargs: dict[str, Any]) -
 
 
 def _hermitian(hold: Hold, func: Any, args: Arguments, kwargs: dict[str, Any]) -> Any:
+    """It too reads one triangle, but its gradient need not be symmetric."""
     if kwargs.get("hermitian") or any(each is True for each in args):
-        return _symmetric(hold, func, args, kwargs)
+        return (_triangular if args else _symmetric)(hold, func, args, kwargs)
     return func(*args, **kwargs)
 
 
@@ -153,6 +161,16 @@ _STRAIGHT_THROUGH = (
 )
 
 
+def _is_normalised(logarithms: Tensor) -> bool:
+    return bool((logarithms.double().logsumexp(-1).abs().nan_to_num(0) < _NEARLY_NORMALISED).all())
+
+
+_LOG_PROBABILITIES = Demand(
+    _is_normalised,
+    "What it gets are no log-probabilities. Use log_softmax before it, and no softmax.",
+)
+
+
 def _table() -> dict[Any, Convention]:
     linalg = torch.linalg
     deprecated = [each.cholesky for each in (torch, Tensor) if hasattr(each, "cholesky")]
@@ -177,7 +195,6 @@ def _table() -> dict[Any, Convention]:
             },
         ),
         (_rows, _ROWS, {"embedding": (functional.embedding, torch.embedding)}),
-        (_separable, _NORMALISED, {"ctc_loss": (functional.ctc_loss, torch.ctc_loss)}),
         (_separable, _SAMPLER, {"Gamma.rsample": (torch._standard_gamma,)}),
         (_simplex, _SAMPLER, {"Beta.rsample or Dirichlet.rsample": (_Dirichlet,)}),
         (_one_hot, _STRAIGHT_THROUGH, {"gumbel_softmax": (functional.gumbel_softmax,)}),
@@ -185,6 +202,8 @@ def _table() -> dict[Any, Convention]:
     for stand_in, texts, operators in kinds:
         for name, spellings in operators.items():
             table |= dict.fromkeys(spellings, Convention(name, stand_in, *texts))
+    ctc = Convention("ctc_loss", _separable, *_NORMALISED, demand=_LOG_PROBABILITIES)
+    table |= dict.fromkeys((functional.ctc_loss, torch.ctc_loss), ctc)
     for name in (
         "fake_quantize_per_tensor_affine",
         "fake_quantize_per_channel_affine",
@@ -196,45 +215,4 @@ def _table() -> dict[Any, Convention]:
     return table
 
 
-_CONVENTIONS = _table()
-
-Use = tuple[Convention, Line | None]
-
-
-class StandIns(Tap):
-    """Lists where conventions are used, and replaces `chosen`. First evaluate at the inputs."""
-
-    def __init__(self, chosen: Collection[Use] = ()) -> None:
-        super().__init__()
-        self.uses: dict[Use, None] = {}
-        self._chosen = chosen
-        self._replaced: dict[int, bool] = {}  # by the number of the call in an evaluation
-        self._held: dict[int, Any] = {}
-
-    def begin(self) -> None:
-        self._count = 0
-
-    def operation(self, func: Any, args: Arguments, kwargs: dict[str, Any]) -> Any:
-        return self._run(func, func, args, kwargs)
-
-    def applied(self, go_on: Apply, cls: Any, args: Arguments, kwargs: dict[str, Any]) -> Any:
-        return self._run(cls, lambda *given, **named: go_on(cls, given, named), args, kwargs)
-
-    def _run(self, key: Any, func: Any, args: Arguments, kwargs: dict[str, Any]) -> Any:
-        if (convention := _CONVENTIONS.get(key)) is None:
-            return func(*args, **kwargs)
-        number = self._count = self._count + 1
-        if number not in self._replaced:
-            tensors = tree.tensors_in((args, kwargs), "").values()
-            use = convention, users_line()
-            if matters := torch.is_grad_enabled() and any(each.requires_grad for each in tensors):
-                self.uses[use] = None
-            self._replaced[number] = matters and use in self._chosen
-        if not self._replaced[number]:
-            return func(*args, **kwargs)
-        return convention.stand_in(partial(self._hold, number), func, args, kwargs)
-
-    def _hold(self, number: int, make: Callable[[], Any]) -> Any:
-        if number not in self._held:
-            self._held[number] = make()
-        return self._held[number]
+CONVENTIONS = _table()

@@ -19,12 +19,15 @@ Line = tuple[str, int]
 
 
 class Tap(TorchFunctionMode):
-    """A custom Function counts as one step: what its forward does is not seen."""
+    """A custom Function counts as one step: what its forward does goes to `inner_operation`."""
 
     _thread = 0
     _is_inside = False
 
     def operation(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        return func(*args, **kwargs)
+
+    def inner_operation(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         return func(*args, **kwargs)
 
     def applied(self, go_on: Apply, cls: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -52,7 +55,7 @@ class Tap(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if self._is_inside:
-            return func(*args, **(kwargs or {}))
+            return self.inner_operation(func, args, kwargs or {})
         return self.operation(func, args, kwargs or {})
 
     def _intercepted(

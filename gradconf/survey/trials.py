@@ -9,6 +9,7 @@ from gradconf.config.stack import RunningTest
 from gradconf.policy.approvals import Policy
 from gradconf.policy.gates import Gates
 from gradconf.policy.ledger import ledger_of
+from gradconf.policy.readers import naming_culprits
 from gradconf.policy.surveyed import Need, Override, Surveyed
 from gradconf.survey.findings import cause_of, finding_of
 from gradconf.survey.places import place_of_argument, relative
@@ -124,7 +125,9 @@ class Survey:
 
     def _failures(self, settings: Settings, checks: list[str]) -> Mapping[str, Exception]:
         checks = [c for c in checks if self._gates.allows(c) and c not in self._inapplicable]
-        return self._run(settings, checks) if checks else {}
+        # No finding shows a culprit, but an existing rule may match one.
+        with naming_culprits(None if self._gates.marked_broken.keys() & checks else False):
+            return self._run(settings, checks) if checks else {}
 
     def _note(self, check: str, error: Exception, *, needs_rule: bool, call_failed: bool) -> None:
         if not self._gates.absorbing(check, error):

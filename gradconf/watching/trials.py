@@ -11,6 +11,7 @@ from gradconf.config.fields import Layer, resolve
 from gradconf.custom.identity import shortened
 from gradconf.custom.recorded import Recorded
 from gradconf.function.binding import Binding
+from gradconf.policy.readers import naming_culprits
 from gradconf.policy.watched import Finding, Watched
 from gradconf.runner import Result, run_checks
 from gradconf.survey.findings import cause_of
@@ -90,9 +91,9 @@ class _Trial:
         results: list[Result] = []
         unfinished = []
         try:
-            with recorded.as_it_ran() as request:
+            with recorded.as_it_ran() as request, naming_culprits(False):  # it is known
                 request, gates = request._replace(bind=self._bind), self._sample.gates
-                run_checks(request, self._settings, checks, gates, results.append, blames=False)
+                run_checks(request, self._settings, checks, gates, results.append, blames=True)
         except _OutOfTime:
             done = checks.index(results[-1].check) + 1 if results else 0
             text = f"not finished in the {SECONDS} seconds that a Function gets"

@@ -4,7 +4,8 @@ from torch import nn
 
 from gradconf import gradcheck, gradgradcheck
 from tests.checks.helpers import alone, function, rejected
-from tests.functions import custom, leaf
+from tests.functions import custom, failure_of, leaf
+from tests.stand_in import DEVICE, stand_in
 
 
 def matmul(forward_decorator=lambda f: f, backward_decorator=lambda f: f):
@@ -70,3 +71,9 @@ def test_a_function_whose_gradient_cancels_exactly():
 
 def test_it_does_not_apply_to_second_order():
     assert gradgradcheck(matmul(), (leaf(2, 2), leaf(2, 2, seed=1)), check_autocast=True)
+
+
+def test_a_device_without_autocast():
+    with stand_in():
+        error = failure_of(torch.sin, leaf(3, device=DEVICE), check_autocast=True)
+    assert error.cause == "unsupported" and "lazy does not support autocast" in str(error)

@@ -3,7 +3,7 @@ import torch
 from torch import distributions, linalg, nn
 from torch.nn import functional
 
-from gradconf import gradcheck, gradgradcheck
+from gradconf import gradcheck, gradgradcheck, watch
 from tests.culprit.helpers import culprit_of
 from tests.functions import custom, failure_of, leaf, with_entries
 
@@ -129,3 +129,49 @@ def test_the_remedies_work():
     assert gradcheck(lambda a: linalg.cholesky((a + a.mH) / 2), definite())
     assert gradcheck(lambda a: torch.cholesky_inverse(a.tril()), factor())
     assert gradcheck(lambda x: ctc("mean")(x.log_softmax(2)), log_probabilities())
+
+
+@pytest.mark.parametrize("before", [lambda x: x.softmax(2), torch.tanh])
+def test_a_function_that_gives_ctc_loss_no_log_probabilities_has_a_bug(before):
+    error = failure_of(lambda x: ctc("mean")(before(x)), leaf(5, 2, 3))
+    assert error.cause == "wrong_gradient" and "ctc_loss" in error.culprit
+    assert "no softmax" in str(error) and "Nothing else" not in str(error)
+
+
+@pytest.mark.parametrize(
+    ("before", "make"),
+    [(torch.clone, log_probabilities), (lambda x: x.transpose(0, 1), lambda: leaf(2, 5, 3))],
+)
+def test_only_the_test_gives_ctc_loss_no_log_probabilities(before, make):
+    assert failure_of(lambda x: ctc("mean")(before(x)), make()).cause == "by_design"
+
+
+def wrapped(operator, edit=lambda gradient: gradient):
+    def backward(x, g):
+        with torch.enable_grad():
+            return edit(torch.autograd.grad(operator(x := x.detach().requires_grad_()), x, g)[0])
+
+    return custom(operator, backward, name="Wrapped")
+
+
+@pytest.mark.parametrize(
+    ("name", "operator", "make"), [CASES[n] for n in (0, 4, 6, 7, 9, 11, 13, 14)]
+)
+def test_a_convention_inside_a_custom_function(name, operator, make):
+    error = failure_of(wrapped(operator), make())
+    assert error.cause == "by_design" and name in error.culprit
+    assert failure_of(wrapped(operator, lambda g: 2 * g), make()).cause == "wrong_gradient"
+
+
+def test_a_function_that_does_not_share_the_convention_of_what_it_calls():
+    exact = wrapped(linalg.cholesky, lambda g: g.tril() + g.tril(-1))
+    assert gradcheck(exact, definite())
+    assert "Slight" in culprit_of(lambda a: exact(slightly_wrong(a)), definite())[0]
+    error = failure_of(lambda a: exact(a) + linalg.eigvalsh(a), definite())
+    assert error.cause == "by_design" and "cholesky" not in error.culprit
+
+
+def test_a_watch_knows_a_convention():
+    with watch() as found:
+        wrapped(linalg.cholesky)(definite())
+    assert "by_design" in str(found) and "wrong_gradient" not in str(found)
