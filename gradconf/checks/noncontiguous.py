@@ -1,7 +1,7 @@
 """Outputs and gradients do not depend on how inputs or `grad_output` lie in memory."""
 
 from collections.abc import Callable, Iterator, Mapping
-from functools import partial
+from functools import lru_cache, partial
 
 import torch
 from torch import Tensor
@@ -46,12 +46,11 @@ def _attempts(call: Call) -> Iterator[tuple[Callable[[list[int]], None], list[in
     }
     for name, slots in _by_layout(inputs):
         yield partial(_inputs, call, name), slots
-    outputs = {
-        output: _other_layouts(usual) + [_EXPANDED] * (usual.numel() > 1)
-        for output, usual in enumerate(call.cotangents())
-    }
+    usual = call.cotangents()
+    outputs = {n: _other_layouts(t) + [_EXPANDED] * (t.numel() > 1) for n, t in enumerate(usual)}
+    known: dict[object, Tensor] = {(False, *outputs): call.plain.gradient}
     for name, group in _by_layout(outputs):
-        yield partial(_grad_outputs, call, name), group
+        yield partial(_grad_outputs, call, usual, known, name), group
 
 
 def _by_layout(possible: Mapping[int, list[str]]) -> Iterator[tuple[str, list[int]]]:
@@ -61,14 +60,24 @@ def _by_layout(possible: Mapping[int, list[str]]) -> Iterator[tuple[str, list[in
 
 
 def _other_layouts(usual: Tensor) -> list[str]:
-    def form(tensor: Tensor) -> object:
-        strides = [s for s, length in zip(tensor.stride(), tensor.shape, strict=True) if length > 1]
-        return (*strides, tensor.storage_offset() > 0)
+    if not usual.numel():
+        return []
+    return [*_layouts_beside(usual.shape, usual.stride(), int(usual.storage_offset() > 0))]
 
-    found = {form(usual): ""}
-    for name, lay_out in _LAYOUTS.items() if usual.numel() else ():
-        found.setdefault(form(lay_out(usual.detach().clone())), name)
-    return list(found.values())[1:]
+
+@lru_cache(maxsize=256)
+def _layouts_beside(shape: torch.Size, strides: tuple[int, ...], offset: int) -> tuple[str, ...]:
+    """The names of those that differ from this one and from each other."""
+
+    def form(strides: tuple[int, ...], offset: int) -> object:
+        return *(s for s, length in zip(strides, shape, strict=True) if length > 1), offset > 0
+
+    found = {form(strides, offset): ""}
+    usual = torch.empty_strided(shape, strides, dtype=torch.uint8, device="cpu")
+    for name, lay_out in _LAYOUTS.items():
+        other = lay_out(usual.clone())
+        found.setdefault(form(other.stride(), int(other.storage_offset())), name)
+    return tuple(found.values())[1:]
 
 
 def _inputs(call: Call, name: str, slots: list[int]) -> None:
@@ -86,14 +95,18 @@ def _inputs(call: Call, name: str, slots: list[int]) -> None:
     call.require_same_run(run, f"when {what}")
 
 
-def _grad_outputs(call: Call, name: str, outputs: list[int]) -> None:
+def _grad_outputs(
+    call: Call, usual: list[Tensor], known: dict[object, Tensor], name: str, outputs: list[int]
+) -> None:
+    """`known` holds the gradients from contiguous `grad_output`s, which several layouts share."""
     __tracebackhide__ = True
     paths = [call.subject.outputs.parts[output].path for output in outputs]
     what = f"the grad_output of {listed(paths)} is {name}"
-    usual = call.cotangents()
     laid_out = {output: _ALL[name](usual[output].clone()) for output in outputs}
     copies = {n: each.clone(memory_format=torch.contiguous_format) for n, each in laid_out.items()}
-    expected = call.gradient({n: each.clone() for n, each in copies.items()})
+    key = name == _EXPANDED, *outputs  # only that layout has other values
+    if key not in known:
+        known[key] = call.gradient({n: each.clone() for n, each in copies.items()})
     with asking_for(f"a call in which {what}", f"{LAYOUT}|single memory location"):
         actual = call.gradient(laid_out)
-    call.require_same_gradient(actual, expected, f"when {what}", copies)
+    call.require_same_gradient(actual, known[key], f"when {what}", copies)

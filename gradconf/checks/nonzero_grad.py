@@ -3,8 +3,10 @@
 from gradconf.call import Call
 from gradconf.elsewhere import compare, is_bug, movable_slots, moved
 from gradconf.failure import failure
+from gradconf.function.arithmetic import HALVES
 from gradconf.function.attempts import attempt
 from gradconf.function.redraws import redraws
+from gradconf.function.repeats import finite_size
 from gradconf.function.space import is_float
 from gradconf.trials import advising
 
@@ -23,7 +25,7 @@ def run(call: Call) -> None:
         why = "no output requires a gradient"
     elif not subject.inputs.size or not subject.outputs.size:
         why = "the inputs or the outputs have no elements"
-    elif not call.derivatives.could_fail():
+    elif not (_is_clearly_steep(call) or call.derivatives.could_fail()):
         why = "every derivative is zero within the tolerance"
     else:
         return
@@ -35,6 +37,24 @@ def run(call: Call) -> None:
         "A gradient of zero would pass. Choose inputs at which the outputs move, or,",
         'if none exist, use gradconf.disable("nonzero_grad").',
     )
+
+
+def _is_clearly_steep(call: Call) -> bool:
+    """Whether reverse mode, which has passed, has an entry far beyond the tolerance."""
+    __tracebackhide__ = True
+    settings, reverse, stop = call.settings, call.reverse, call.argument_columns.stop
+    if "backward_ad" not in call.usable or call.subject.dtype in HALVES:
+        return False
+    if call.request.reference is not None:  # whose tolerance is another
+        return False
+
+    def is_steep(entry: float) -> bool:
+        """The true entry may be smaller by the tolerance, and must then still exceed it."""
+        return entry * (1 - settings.rtol) > 2 * settings.atol
+
+    # The plain gradient costs nothing, but each of its elements sums the entries of many rows.
+    least = finite_size(call.plain.gradient[:stop]) / float(reverse.weights.norm(1))
+    return is_steep(least) or is_steep(finite_size(reverse.row(len(reverse.weights) // 2)[:stop]))
 
 
 def _passes_on_a_redraw(call: Call) -> bool:

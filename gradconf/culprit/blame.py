@@ -76,8 +76,8 @@ def _without_conventions(call: Call, error: CheckFailed, modes: list[str]) -> Ch
     outer = [use for use in uses if not use.is_inner]
     # A Function need not share the convention of what it calls. Then a stand-in inside it makes a
     # mismatch of its own, so only a pass counts.
-    if uses != outer and _passes(call, uses, modes):
-        return _verdict_on(_fewest(call, uses, modes), listing.misused, error)
+    if uses != outer and _passes(call, uses, error, modes):
+        return _verdict_on(_fewest(call, uses, error, modes), listing.misused, error)
     if not outer:
         return None
     with _standing_in(call, outer) as plain:
@@ -87,21 +87,25 @@ def _without_conventions(call: Call, error: CheckFailed, modes: list[str]) -> Ch
                 return left
             is_cleared = error.cause == "wrong_gradient" and witness_of(plain, error) is None
             return left if is_cleared and left.cause in ("kink", "precision") else None
-    return _verdict_on(_fewest(call, outer, modes), listing.misused, error)
+    return _verdict_on(_fewest(call, outer, error, modes), listing.misused, error)
 
 
-def _passes(call: Call, uses: Collection[Use], modes: Sequence[str]) -> bool:
-    def fails() -> CheckFailed | None:
+def _passes(call: Call, uses: Collection[Use], error: CheckFailed, modes: Sequence[str]) -> bool:
+    def fails() -> bool:
         with _standing_in(call, uses) as plain:
-            return _failure_of(plain, modes)
+            # Meeting the same wrong entry again takes a few evaluations, and finding it a hundred.
+            has_entry = error.cause == "wrong_gradient" and "backward_ad" in modes
+            if has_entry and witness_of(plain, error) is not None:
+                return True
+            return _failure_of(plain, modes) is not None
 
-    return attempt(fails) is None
+    return attempt(fails) is False
 
 
-def _fewest(call: Call, uses: list[Use], modes: Sequence[str]) -> list[Use]:
+def _fewest(call: Call, uses: list[Use], error: CheckFailed, modes: Sequence[str]) -> list[Use]:
     for use in uses[:_MOST_USES]:
         others = [each for each in uses if each != use]
-        uses = others if _passes(call, others, modes) else uses
+        uses = others if _passes(call, others, error, modes) else uses
     return uses
 
 

@@ -88,6 +88,40 @@ def runners():
             report(f"--gradconf-adopt, {size} elements", *race(adopted, plain, budget=5), "torch")
 
 
+FAULTY = """
+import unittest, torch, gradconf
+class Halved(torch.autograd.Function):
+    forward = staticmethod(lambda ctx, x: x.clone())
+    backward = staticmethod(lambda ctx, g: g / 2)
+def model(x):
+    return Halved.apply(x.sin()).tanh()
+class TestIt(unittest.TestCase):
+    pass
+for n in range({count}):
+    x = torch.linspace(0, 1, {size}, dtype=torch.double, requires_grad=True)
+    setattr(TestIt, f"test_{{n}}", lambda self, x=x: {body})
+"""
+
+
+def failing_runners():
+    """Whole processes: failures with their culprits, and a watch that finds the same fault."""
+    bodies = {
+        "test_named.py": "gradconf.gradcheck(model, x)",
+        "test_bare.py": "self.assertTrue(gradconf.gradcheck(model, x, raise_exception=False))",
+        "test_training.py": "model(x).sum().backward()",
+    }
+    for count, size in ((50, 3), (5, 100_000)):
+        with tempfile.TemporaryDirectory() as folder:
+            for file, body in bodies.items():
+                Path(folder, file).write_text(FAULTY.format(count=count, size=size, body=body))
+            run, label = partial(command, cwd=folder), f"{count} tests of {size} elements"
+            for name, way in (("unittest", (sys.executable, "-m", "unittest")), ("pytest", PYTEST)):
+                runs = run(*way, "test_named.py"), run(*way, "test_bare.py")
+                report(f"{name}, {label}", *race(*runs, budget=4), "no culprit")
+            runs = (run(*PYTEST, "test_training.py", *more) for more in (["--gradconf-watch"], []))
+            report(f"watch, {label}", *race(*runs, budget=4), "no watch")
+
+
 def audit():
     """10 files of 100,000 tests each, against only parsing them."""
     with tempfile.TemporaryDirectory() as folder:

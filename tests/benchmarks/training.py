@@ -8,12 +8,14 @@ import random
 import time
 import warnings
 from collections import defaultdict
+from functools import partial
 from statistics import geometric_mean
 
 import torch
 
 import gradconf
 from gradconf.function.tree import tensors_in
+from tests.benchmarks.timing import race, report
 from tests.benchmarks.workloads import WORKLOADS
 from tests.operators import Sample, differentiable_ops, name_of, outcome, samples_of
 
@@ -55,6 +57,24 @@ def training_cost():
             shares[name] = best[0] / best[1]
         listed = ", ".join(f"{name} {share - 1:.0%}" for name, share in shares.items())
         print(f"{size} elements: {geometric_mean(shares.values()) - 1:.0%} on average; {listed}")
+
+
+def many_tensors():
+    """k inputs or k outputs of six elements each, against torch's fast mode."""
+
+    def leaf(*shape):
+        return torch.randn(shape, dtype=torch.float64, requires_grad=True)
+
+    for k in (25, 100, 400):
+        for side, func, inputs in (
+            ("inputs", lambda *xs: torch.stack(xs).sin().sum(0), [leaf(2, 3) for _ in range(k)]),
+            ("outputs", lambda x: x.sin().unbind(), [leaf(k, 2, 3)]),
+        ):
+            ours = partial(gradconf.gradcheck, func, inputs)
+            fast = partial(torch.autograd.gradcheck, func, inputs, fast_mode=True)
+            default, strict, theirs = race(ours, partial(ours, strict=True), fast)
+            report(f"{k} {side}", default, theirs, "fast mode")
+            report(f"{k} {side}, strict", strict, theirs, "fast mode")
 
 
 def _best_times(func, inputs, *variants):

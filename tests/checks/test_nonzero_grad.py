@@ -2,8 +2,8 @@ import pytest
 import torch
 from torch import nn
 
-from gradconf import CheckFailed, gradcheck
-from tests.functions import leaf_of
+from gradconf import CheckFailed, gradcheck, report
+from tests.functions import custom, leaf_of
 
 SPREAD = [0.1, 0.5, 0.9]
 
@@ -57,3 +57,15 @@ def test_a_constant_is_redrawn_too_but_accuses_nobody():
     assert gradcheck(lambda x, mask: x * mask.prod(), inputs, check_nonzero_grad=True)
     with pytest.raises(CheckFailed, match="nothing was tested"):
         gradcheck(Product.apply, inputs, check_nonzero_grad=True)
+
+
+@pytest.mark.parametrize("size", [3, 30_000])
+def test_a_steep_function_costs_no_evaluation(size):
+    found = report(lambda x: x.sin() / 99, leaf_of([0.5] * size), check_nonzero_grad=True)
+    assert found.passed and found["nonzero_grad"].evaluations == 0
+
+
+def test_a_gradient_that_is_wrong_within_the_tolerance_shows_no_slope():
+    with pytest.raises(CheckFailed, match="nothing was tested"):
+        flat = custom(lambda x: x * 0.9e-6, lambda x, g: g * 1.8e-6)
+        gradcheck(flat, leaf_of([1.0]), atol=1e-6, check_nonzero_grad=True)
