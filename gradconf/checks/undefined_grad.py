@@ -1,6 +1,6 @@
 """An undefined gradient or tangent is treated as zero."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 
 import torch
@@ -48,22 +48,32 @@ def _is_filled_with_zeros(call: Call) -> bool:
     if others or result.grad_fn not in Graph([result]).custom_nodes:
         return False
 
+    are_defined: list[bool] = []
+
     def stop(*gradients: Tensor | None) -> None:
-        raise _Seen(all(each is not None for each in gradients))
+        are_defined.extend(each is not None for each in gradients)
+        raise _Seen
 
     with overriding(result.grad_fn, "apply", stop):
-        seen = attempt(_backward, call, [0])
-    return isinstance(seen, _Seen) and seen.args[0]
+        attempt(_pull_back, call, {0})  # the real pass reports any other error
+    return bool(are_defined) and all(are_defined)
+
+
+def _pull_back(call: Call, undefined: set[int]) -> Sequence[Tensor | None]:
+    __tracebackhide__ = True
+    results = [
+        _Undefined()(each.sum()) if n in undefined else each
+        for n, each in enumerate(call.reverse.graph())
+    ]
+    return call.subject.pull_back(results, [each.new_zeros(each.shape) for each in results])
 
 
 def _backward(call: Call, undefined: list[int]) -> None:
     __tracebackhide__ = True
-    subject, results, chosen = call.subject, call.reverse.graph(), set(undefined)
-    results = [_Undefined()(each.sum()) if n in chosen else each for n, each in enumerate(results)]
-    zeros = [each.new_zeros(each.shape) for each in results]
+    subject = call.subject
     paths = listed([subject.outputs.parts[position].path for position in undefined])
     with asking_for(f"an undefined gradient for {paths}", UNDEFINED):
-        gradients = subject.pull_back(results, zeros)
+        gradients = _pull_back(call, set(undefined))
     for part, gradient in zip(subject.inputs.parts, gradients, strict=True):
         if gradient is not None and dense(gradient).any():
             raise failure(

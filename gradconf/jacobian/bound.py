@@ -13,14 +13,19 @@ SHARES: dict[Route, float] = {
     "probes within the tolerance": 0.05,
     "ladders of steps": 0.05,
 }
+# A probe's chance of missing a wrong entry: three good ones meet the bound, and six fair ones.
+GOOD, FAIR, HOPELESS = 0.004, 0.04, 0.5
 
 
-def chance(residual: float) -> float:
-    """The most often that one probe leaves so small a residual, in units of a wrong entry."""
+def chance(residual: float, grain: float = 0.0) -> float:
+    """The most often that one probe leaves so small a residual, in units of a wrong entry.
+
+    `grain` is the grid of its direction, if that is coarser than that of all draws.
+    """
     ratio = 4 * residual
     if not ratio < 1:
         return 1.0
-    return min(1.0, (ratio * (1 - log(ratio)) if ratio else 0.0) + 2 * GRAIN)
+    return min(1.0, (ratio * (1 - log(ratio)) if ratio else 0.0) + 2 * (GRAIN + grain))
 
 
 class Evidence:
@@ -35,7 +40,7 @@ class Evidence:
         insort(self._chances, chance)
         total = len(self._chances)
         # The budget is shared among all the totals and ranks at which we might have stopped.
-        self.is_enough |= any(
+        self.is_enough |= total > 1 and any(
             comb(total, rank) * self._chances[rank - 1] ** rank
             <= self._miss / (total * (total - 1) ** 2)
             for rank in range(2, total + 1)

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from gradconf.function.draws import Draws
+from gradconf.function.once import once
 from gradconf.jacobian.bound import Evidence, chance
 from gradconf.jacobian.locate import Search
 from gradconf.jacobian.modes import SUSPECT, Jacobian, Probe, Residual
@@ -24,6 +25,8 @@ _MOST_ROUNDS = 16
 _PROMISING = 0.25  # a mean chance at which the bound is met within the most rounds
 _MOST_SEARCHES = 3  # that find nothing. Each takes some hundred evaluations.
 _NEGLIGIBLE = 1 / 64  # of a fault: a smaller residual is not worth a search
+_SPARED = 64  # of the dense reach, this part still leaves a ladder two rungs to climb
+_SHARP = 1 / 16  # of a fault; a lone wrong entry leaves a residual of 1/4 or more
 _SUMS = 16  # spacings by which autograd's own sums are rounded
 # Backward passes often borrow a float32 constant or series. No step reveals that error.
 _APPROXIMATION = torch.finfo(torch.float32).eps
@@ -33,7 +36,10 @@ _LOUD_ROW = 4  # a dense slope adds up many entries, so only this part of it ear
 class Measurements:
     """Dense directions with their slopes, which both modes use."""
 
-    def __init__(self, differences: Differences, tolerance: Tolerance, columns: range) -> None:
+    def __init__(
+        self, differences: Differences, tolerance: Tolerance, columns: range, has_kinks: bool
+    ) -> None:
+        self._has_kinks = has_kinks
         self._differences = differences
         self._tolerance = tolerance
         self._columns = columns
@@ -44,11 +50,10 @@ class Measurements:
 
     def turns(self) -> Iterator[bool]:
         """Whether the inputs move to one side: those that are near an edge do, on their own."""
-        cramped = self._cramped()
-        inside = cramped[self._columns.start : self._columns.stop] if cramped is not None else None
-        if inside is None or not inside.all():
+        count = 0 if self._cramped is None else int(self._cramped.count_nonzero())
+        if count < len(self._columns):
             yield False
-        if inside is not None and inside.any():
+        if count:
             yield True
 
     def get(self, one_sided: bool, number: int, only: Tensor | None) -> tuple[Line, Estimate]:
@@ -58,8 +63,8 @@ class Measurements:
         differences, grid = self._differences, self._differences.precision.grid
         direction = self._draws.direction(differences.subject.inputs, self._columns)
         direction = (direction / grid).round_().mul_(grid).mul_(differences.room.scales)
-        if (cramped := self._cramped()) is not None and one_sided:
-            direction = direction.abs_().mul_(differences.room.away).mul_(cramped)
+        if (cramped := self._cramped) is not None and one_sided:
+            direction = differences.room.to_one_side(direction, cramped)
         elif cramped is not None:
             direction.masked_fill_(cramped, 0)
         line = Line(differences, direction, ONE_SIDE if one_sided else BOTH_SIDES)
@@ -99,8 +104,13 @@ class Measurements:
         line.forget()
         return Estimate(found.slope.nan_to_num_(0, 0, 0), found.error)
 
+    @once
     def _cramped(self) -> Tensor | None:
-        return self._differences.room.cramped(self._differences.precision.dense_reach)
+        differences = self._differences
+        reach = differences.precision.dense_reach
+        if self._has_kinks and differences.room.least >= reach / _SPARED:
+            return None  # kinks end a climb before the room does, so one turn is enough
+        return differences.room.cramped(reach, self._columns)
 
 
 class CarefulProbes:
@@ -128,6 +138,7 @@ class CarefulProbes:
         self.problem: Verdict | None = None  # the worst that a judged entry has shown
         self.unexplained = False  # a residual stands clear of its noise, yet no entry is wrong
         self._unresolved = jacobian.subject.outputs.zeros().bool()
+        self.is_sharp = self._differences.precision.is_double  # no lone wrong entry could hide
         self._noisiest: tuple[int, Line] | None = None
         self.errors = jacobian.subject.outputs.zeros()  # for each row, the least in the worse turn
 
@@ -214,12 +225,14 @@ class CarefulProbes:
             disputed |= usable  # until they are seen to agree
             worst = self.compare(line, estimate, usable)
             if self.found_a_bug or self.unexplained:
+                self.is_sharp = False
                 return False
             is_idle = not (unseen & usable).any()
             unseen &= ~usable
             least = least.minimum(estimate.error)
             chances.append(chance(worst * (1 + one_sided)) if is_whole else 1.0)
             evidence.add(chances[-1])
+            self.is_sharp &= number >= ROUNDS or (is_whole and worst <= _SHARP)
             if evidence.is_enough and self._differences.precision.is_double:
                 return True
         if (unseen & disputed).any():

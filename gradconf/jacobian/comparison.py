@@ -141,10 +141,10 @@ class Comparison:
     def _allowance(self, jacobian: Jacobian) -> Allowance | None:
         """What `rtol` leaves room for: a common factor, and with few outputs each entry's own."""
         __tracebackhide__ = True
-        closest, rtol = self._quick.closest, self._tolerance.rtol
-        if closest is None or self._differences.inner is not None:
+        fit, rtol = self._quick.best_fit(), self._tolerance.rtol
+        if fit is None or self._differences.inner is not None:
             return None
-        _, gain, units = closest
+        gain, units = fit
         if not abs(gain - 1) < min(rtol, 1 / 2):
             return None
         weights, by_rows, height = None, jacobian.by_rows(), self._subject.outputs.size
@@ -199,7 +199,7 @@ class Comparison:
         __tracebackhide__ = True
         differences, fast_mode = self._differences, self._limits.fast_mode
         groups = Groups(jacobian, probes, self._columns)
-        faint = groups.examine()
+        faint = None if probes.is_sharp else groups.examine()
         probes.judge_the_noise()
         problem = probes.problem
         # Where single rows stay under the noise, each input's gradient as a whole may not.
@@ -277,4 +277,5 @@ class Comparison:
     @once
     def _measurements(self) -> Measurements:
         self._differences.look_for_casts()
-        return Measurements(self._differences, self._tolerance, self._columns)
+        has_kinks = self._differences.precision.is_double and self._quick.met_kinks
+        return Measurements(self._differences, self._tolerance, self._columns, has_kinks)

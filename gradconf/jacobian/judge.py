@@ -96,7 +96,7 @@ class Judge:
         if not differences.own.is_double and differences.eps is None:
             return None
         step = differences.eps or differences.own.first_reach
-        cramped = differences.room.cramped(step)
+        cramped = differences.room.cramped(step, columns)
         slopes = [
             differences.central(each, TORCH_STEP if cramped is not None and cramped[each] else step)
             for each in columns

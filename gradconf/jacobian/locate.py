@@ -71,7 +71,7 @@ class Search:
             analytical = along(part.direction)
             if not abs(residual) < inf:  # only autograd's NaN is sought
                 return (0.0 if abs(analytical) < inf else inf), 0.0
-            found, noise = map(float, part.glance(rows))
+            found, noise = map(float, part.glance(part.first, rows))
             if not noise <= abs(residual) / _SHARPNESS:
                 found, noise = map(float, self._measure(part, row, aim))
             return (analytical - found, min(noise, most)) if noise < inf else (0.0, 0.0)
@@ -90,7 +90,7 @@ class Search:
         reach = max(line.finest * _SHARPNESS**2, line.first / _SHARPNESS**2)
         while len(positions) > 1:
             halves = positions.chunk(2)
-            errors = [_part_of(line, each).window(min(reach, line.first), rows) for each in halves]
+            errors = [_part_of(line, each).glance(min(reach, line.first), rows) for each in halves]
             positions = halves[int(errors[1].error > errors[0].error)]
         return self.judge.entry(row, int(positions[0])) if len(positions) else None
 

@@ -1,12 +1,13 @@
 """For each output, the size of the smallest fault that probes must rule out."""
 
-from collections.abc import Callable
 from math import sqrt
+from statistics import median_high
 from typing import NamedTuple
 
 from torch import Tensor
 
-from gradconf.function.space import largest
+from gradconf.jacobian.modes import Jacobian
+from gradconf.jacobian.sizes import value_of
 from gradconf.jacobian.tolerance import SCALED, UNFELT, Tolerance, still_atol, typical_entry
 from gradconf.oracles.differences import Differences, for_rows
 
@@ -20,36 +21,48 @@ class Units(NamedTuple):
     emphasis: Tensor | None  # for each row, `least` over its own unit; `None` if all are alike
 
 
-def units_of(
-    differences: Differences,
-    tolerance: Tolerance,
-    slope: Tensor,
-    columns: int,
-    noise: float,
-    weakest: Callable[[], float],
-) -> Units:
-    """`noise` is the slopes' rounding, in spacings of the values.
+class Scale:
+    """Learns the size of the entries from the slopes of one probe after another."""
 
-    A fault shrinks with the scale, and further with the share of the `weakest` input in the
-    gradient, as far as rounding lets it.
-    """
-    subject, roundoff = differences.subject, differences.own.roundoff
-    atol, outputs = tolerance.atol, subject.outputs
-    if not tolerance.follows_scale:
-        return Units(subject.smallest_fault(atol), None)
-    faults = []
-    for part in outputs.parts:
-        slopes = outputs.of(part, slope)
-        typical = typical_entry(sqrt(slopes.dot(slopes)), part.size, columns)
-        share = max(_WEAKEST, weakest()) if SCALED * _WEAKEST * typical < atol else 1
+    def __init__(self, differences: Differences, tolerance: Tolerance, columns: int) -> None:
+        self._differences = differences
+        self._tolerance = tolerance
+        self._columns = columns
+        self._norms: list[list[float]] = [[] for _ in differences.subject.outputs.parts]
+
+    def units(self, slope: Tensor, noise: float, jacobian: Jacobian) -> Units:
+        """`noise` is the slopes' rounding, in spacings of the values."""
+        __tracebackhide__ = True
+        subject = self._differences.subject
+        if not self._tolerance.follows_scale:
+            return Units(subject.smallest_fault(self._tolerance.atol), None)
+        outputs, faults = subject.outputs, []
+        for output, (part, norms) in enumerate(zip(outputs.parts, self._norms, strict=True)):
+            slopes = outputs.of(part, slope)
+            norms.append(sqrt(slopes.dot(slopes)))
+            # A loss has one slope, often small by chance. One that met a jump is far too large.
+            norm = median_high(norms) if len(norms) > 2 else min(max(norms), _ALIKE * norms[-1])
+            typical = typical_entry(norm, part.size, self._columns)
+            faults.append(self._fault(output, typical, noise * sqrt(part.size), jacobian))
+        least = min(faults)
+        emphasis = None if max(faults) <= _ALIKE * least else least / for_rows(outputs, faults)
+        return Units(subject.smallest_fault(least), emphasis)
+
+    def _fault(self, output: int, typical: float, noise: float, jacobian: Jacobian) -> float:
+        """It shrinks with the scale, and further with the share of the weakest input in the
+        gradient, as far as rounding lets it.
+        """
+        __tracebackhide__ = True
+        differences, atol = self._differences, self._tolerance.atol
+        if SCALED * _WEAKEST * typical >= atol:
+            return atol
+        share = max(_WEAKEST, jacobian.weakest_share)
         if SCALED * share * typical >= atol:
-            faults.append(atol)
-            continue
-        size = largest(outputs.of(part, differences.spacing)) / roundoff
-        provable = min(_PROVABLE * noise * roundoff * size * sqrt(part.size), SCALED * typical)
-        size /= differences.input_size
-        fault = max(SCALED * share * typical, provable, UNFELT * size)
-        faults.append(min(atol, fault) if typical else still_atol(atol, size, roundoff))
-    least = min(faults)
-    emphasis = None if max(faults) <= _ALIKE * least else least / for_rows(outputs, faults)
-    return Units(subject.smallest_fault(least), emphasis)
+            return atol
+        size, roundoff = value_of(differences, output), differences.own.roundoff
+        if not typical:
+            return still_atol(atol, size, roundoff)
+        provable = _PROVABLE * noise * roundoff * size * differences.input_size
+        return min(
+            atol, max(SCALED * share * typical, min(provable, SCALED * typical), UNFELT * size)
+        )

@@ -12,7 +12,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from gradconf.oracles.line import EVERY_ROW, Line
+from gradconf.oracles.line import EVERY_ROW, Line, Rows
 from gradconf.oracles.precision import MARGIN, TORCH_STEP
 from gradconf.oracles.stencils import Estimate
 
@@ -22,8 +22,10 @@ RUNG = 4
 _STILL_NOISE = 8
 # A sort's slope beyond a kink equals that before it within 1/128 by chance in about one row of
 # 150. Three reaches in a row make that one in three million.
-CLEAR_AMONG_MANY, _REACHES = 128, 3
+_CLEAR_AMONG_MANY, _REACHES = 128, 3
+_CLEAR_IF_STRAIGHT = 2**16  # with no curvature to allow for, even two kinks seldom look like a jump
 _CLEAR_ALONE = 8  # for one entry: a secant this much nearer to one slope than the other is is on it
+_LONG_SUM = 256  # spacings of an output's largest value: the most misfit that its rounding leaves
 _INSIDE_A_STAIR = 256  # a clean window may end just short of a jump, so measure well inside it
 _UNDER_A_STAIR = 2.0**-30  # a 32nd of the narrowest stair that a single difference could fit on
 # Of an output: a jump as low as this is a rounding, even if too few lie in reach to show a slope.
@@ -80,13 +82,14 @@ def over_the_stairs(line: Line, row: Tensor, near: Estimate, distance: float) ->
     return None
 
 
-def has_jumps(line: Line, reach: float, least: float) -> bool:
+def has_jumps(line: Line, reach: float, least: float, is_straight: bool) -> bool:
     """Whether jumps within a reach add more than `least` to the slope of any row."""
     __tracebackhide__ = True
     tiny = max(_UNDER_A_STAIR, line.finest)
     slope = line.changes([tiny], EVERY_ROW)[0].div_(tiny)
     near = Estimate(slope, torch.full_like(slope, least / MARGIN))
-    return bool(line.jumps(near, reach, tiny, EVERY_ROW, CLEAR_AMONG_MANY).any())
+    clear = _CLEAR_IF_STRAIGHT if is_straight else _CLEAR_AMONG_MANY
+    return bool(len(_jumping(line, near, EVERY_ROW, reach, tiny, clear)[0]))
 
 
 def _upward(line: Line, reach: float) -> Iterator[float]:
@@ -149,21 +152,39 @@ def _descend(
             better = window.error < before.error
             best.slope[active], best.error[active] = window.where(better, before)
             lowest = reach if better.any() else lowest
+            # A misfit of the size of rounding that no longer shrinks is noise.
+            is_slight = (
+                window.error * reach <= _LONG_SUM * line.differences.largest_spacing[rows[active]]
+            )
+            active = active[better | ~is_slight]
     return best, lowest
 
 
 def _on_a_staircase(line: Line, near: Estimate, rows: Tensor, lowest: float) -> Tensor:
     """Which of the rows left more than one jump behind them on the way down."""
     __tracebackhide__ = True
-    found = torch.arange(len(rows), device=rows.device)
-    heights = near.slope.new_empty((0, len(rows)))
-    for reach in sorted({min(line.first * 2**n, line.widest) for n in range(_REACHES)}):
-        if not len(found):
-            return found
-        tiny = lowest / _INSIDE_A_STAIR
-        height = reach * line.jumps(near.of(found), reach, tiny, rows[found], CLEAR_AMONG_MANY)
-        found, heights = found[height != 0], torch.cat([heights, height[None]])[:, height != 0]
+    if not len(rows):
+        return rows
+    found, heights = _jumping(
+        line, near, rows, line.first, lowest / _INSIDE_A_STAIR, _CLEAR_AMONG_MANY
+    )
     return found[((heights - heights[0]).abs() > heights[0].abs() / 2).any(0)]
+
+
+def _jumping(
+    line: Line, near: Estimate, rows: Rows, first: float, tiny: float, clear: float
+) -> tuple[Tensor, Tensor]:
+    """Which of the rows have jumps within each of a few reaches, and the heights of these."""
+    __tracebackhide__ = True
+    height = first * line.jumps(near, first, tiny, rows, clear)
+    found = height.nonzero()[:, 0]
+    heights, reach = height[None, found], first
+    while len(found) and len(heights) < _REACHES and reach < line.widest:
+        reach = min(2 * reach, line.widest)
+        among = found if isinstance(rows, slice) else rows[found]
+        height = reach * line.jumps(near.of(found), reach, tiny, among, clear)
+        found, heights = found[height != 0], torch.cat([heights, height[None]])[:, height != 0]
+    return found, heights
 
 
 def stair_width(line: Line, row: Tensor, slope: float, other: float, allowed: float) -> float:

@@ -22,11 +22,17 @@ _GROWTH = 16  # between the steps at which a slope is seen to diverge; a root's 
 
 
 class Line:
-    def __init__(self, differences: Differences, direction: Tensor, stencil: Stencil) -> None:
+    def __init__(
+        self,
+        differences: Differences,
+        direction: Tensor,
+        stencil: Stencil,
+        known: dict[float, Tensor] | None = None,
+    ) -> None:
         self.differences = differences
         self.direction = direction
         self.stencil = stencil
-        self._changes: dict[float, Tensor] = {}
+        self._changes = known or {}
 
     @classmethod
     def roomiest(cls, differences: Differences, direction: Tensor, reach: float) -> "Line":
@@ -85,12 +91,12 @@ class Line:
         moved = changes[-1].abs().mul_(self.differences.own.roundoff)
         return self.stencil.fit(changes, moved.add_(self.rounding(rows)), reach)
 
-    def glance(self, rows: Rows) -> Estimate:
+    def glance(self, reach: float, rows: Rows) -> Estimate:
         """From two of a window's values. Its error takes all curvature for a kink."""
         other = -1 if len(self.stencil.sides) == 2 else 1 / 2
-        steps = (self.first, other * self.first)
+        steps = (reach, other * reach)
         far, near = self.changes(steps, rows) / self.direction.new_tensor(steps)[:, None]
-        error = (far - near).abs_() * MARGIN + self.rounding(rows) * (MARGIN / self.first)
+        error = (far - near).abs_() * MARGIN + self.rounding(rows) * (MARGIN / reach)
         return Estimate((far + near) / 2, error.nan_to_num_(inf, inf))
 
     def central(self, rows: Rows) -> Estimate:

@@ -54,14 +54,17 @@ class Room:
         size = self._point.abs().nan_to_num_(0, 0, 0).div_(self._precision.felt_up_to)
         return size.clamp_(1, inf if self.eps is None else 1).log2_().floor_().exp2_()
 
-    def cramped(self, step: float) -> Tensor | None:
-        """The inputs that may not take this step to both sides, if there are any."""
-        if self.eps is not None or step <= TORCH_STEP:
-            return None
-        if step <= self._least_room:  # the usual answer, for less work
+    def cramped(self, step: float, columns: range) -> Tensor | None:
+        """Those of these inputs that may not take this step to both sides, if there are any."""
+        if self.eps is not None or step <= TORCH_STEP or step <= self.least:
             return None
         found = self.either_way < step
+        found[: columns.start], found[columns.stop :] = False, False
         return found if found.any() else None
+
+    def to_one_side(self, direction: Tensor, cramped: Tensor) -> Tensor:
+        """A direction in which only the cramped inputs move, each away from its edge."""
+        return direction.abs().mul_(self.away).mul_(cramped)
 
     def reach(self, direction: Tensor) -> float:
         """The largest multiple of a direction that may be added to the inputs."""
@@ -74,8 +77,8 @@ class Room:
         return torch.maximum(torch.minimum(direction, up / reach), down / -reach)
 
     @once
-    def _least_room(self) -> float:
-        """Of the inputs that have an edge to mind, or a little less."""
+    def least(self) -> float:
+        """The room of the most cramped input, or a little less. It is cheap to find."""
         inputs, point = self._inputs, self._point
         if inputs.size >= _LARGE:
             parts = zip(inputs.parts, self._straddled, strict=True)
@@ -83,7 +86,7 @@ class Room:
             point = torch.cat([*minding, point.new_zeros(1)])
         distance = point.round().clamp_(-1, 1).sub_(point).abs_()
         least = float(distance.min()) or float(distance.masked_fill_(distance == 0, 1).min())
-        return min(_SHORT_OF_THE_EDGE * least, _CROSSING)
+        return max(TORCH_STEP, min(_SHORT_OF_THE_EDGE * least, _CROSSING))
 
     @once
     def _straddled(self) -> list[set[float]]:

@@ -159,7 +159,7 @@ ROUTES = {
         20_000,
         "probes within the tolerance",
         "PROVEN",
-        100,
+        140,
     ),
     "rounded gradient": (_in_float32, 20_000, "groups of inputs", "WITHIN_NOISE", 300),
     "loud": (lambda x: 1e9 * x.sin(), 20_000, "groups of inputs", "WITHIN_NOISE", 150),
