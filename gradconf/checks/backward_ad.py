@@ -5,7 +5,7 @@ from torch import Tensor
 
 from gradconf.call import Call
 from gradconf.failure import CheckFailed, failure
-from gradconf.function.space import dense, largest
+from gradconf.function.space import dense, largest, zeros_for
 from gradconf.function.unsupported import asking_for
 
 _MASKED_ZERO = 1e-8  # under `masked`, torch compares with `allclose`
@@ -26,7 +26,7 @@ def _fault_at_zero(call: Call) -> CheckFailed | None:
     """A Jacobian says all about a backward only if that is linear in `grad_output`."""
     __tracebackhide__ = True
     subject, results = call.subject, call.reverse.graph()
-    gradients = subject.pull_back(results, [each.new_zeros(each.shape) for each in results])
+    gradients = subject.pull_back(results, zeros_for(results))
     for part, leaf, gradient in zip(subject.inputs.parts, subject.leaves, gradients, strict=True):
         if gradient is None:
             continue
@@ -37,7 +37,9 @@ def _fault_at_zero(call: Call) -> CheckFailed | None:
                 input=part.path,
             )
         values = dense(gradient)
-        if values.any() and not (call.settings.masked and largest(values.abs()) <= _MASKED_ZERO):
+        if values.count_nonzero() and not (
+            call.settings.masked and largest(values.abs()) <= _MASKED_ZERO
+        ):
             return failure(
                 "wrong_gradient",
                 f"the gradient of {part.path} is not zero when grad_output is",

@@ -8,7 +8,7 @@ def run(call: Call) -> None:
     if not call.settings.check_backward_ad:
         call.reverse.require_repeatable()
     elif "backward_ad" in call.usable:
-        _ = call.plain  # whose pass is repeated
+        _ = call.reverse.opening  # which is repeated
     else:
         return
     if call.reverse.second_pass_fault:

@@ -10,7 +10,7 @@ from gradconf.call import Call
 from gradconf.failure import failure
 from gradconf.function.attempts import attempt, overriding
 from gradconf.function.graph import Graph
-from gradconf.function.space import dense
+from gradconf.function.space import dense, zeros_for
 from gradconf.function.unsupported import UNDEFINED, asking_for
 from gradconf.groups import groups, listed, narrowing
 
@@ -65,7 +65,7 @@ def _pull_back(call: Call, undefined: set[int]) -> Sequence[Tensor | None]:
         _Undefined()(each.sum()) if n in undefined else each
         for n, each in enumerate(call.reverse.graph())
     ]
-    return call.subject.pull_back(results, [each.new_zeros(each.shape) for each in results])
+    return call.subject.pull_back(results, zeros_for(results))
 
 
 def _backward(call: Call, undefined: list[int]) -> None:

@@ -5,7 +5,7 @@ from functools import cache
 import torch
 from torch import Generator, Tensor
 
-from gradconf.function.space import Space
+from gradconf.function.space import CPU, Space
 
 GRAIN = 2.0**-16  # the spacing of the values
 _POOL = 2**18
@@ -37,7 +37,7 @@ class Draws:
         if self._used > _POOL:
             return _fresh(count, Generator().manual_seed(self._used), dtype).to(self._device)
         values = _pool()[start : self._used]
-        is_ready = dtype is torch.float64 and self._device == _pool().device
+        is_ready = dtype is torch.float64 and self._device == CPU
         return values if is_ready else values.to(self._device, dtype)
 
     def tensors(self, space: Space) -> list[Tensor]:

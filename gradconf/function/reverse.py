@@ -43,7 +43,7 @@ class Reverse:
 
     def cotangents(self) -> list[Tensor]:
         """The same, as new tensors."""
-        return self.subject.outputs.split(self._drawn.clone())
+        return [each.clone() for each in self._cotangents]
 
     @once
     def opening(self) -> list[Tensor | None]:
@@ -93,12 +93,16 @@ class Reverse:
         _ = self.opening
         return self._results()
 
-    def pull(self, weights: Tensor) -> Tensor:
-        """`weights @ J`, with weights over the elements of all outputs."""
+    def pull(self, weights: Tensor, *, copies: bool = True) -> Tensor:
+        """`weights @ J`, with weights over the elements of all outputs.
+
+        Without `copies` a faulty backward may spoil the weights, and the next pass the result.
+        """
         __tracebackhide__ = True
         subject = self.subject
-        cotangents = subject.outputs.split(weights.clone())  # a faulty backward may write to them
-        return subject.flatten_gradients(subject.pull_back(self.graph(), cotangents))
+        cotangents = subject.outputs.split(weights.clone() if copies else weights)
+        gradients = subject.pull_back(self.graph(), cotangents)
+        return subject.flatten_gradients(gradients, may_share=not copies)
 
     def product(self, output: int, weights: Tensor) -> Tensor:
         """`weights @ J`, with weights over the elements of one output."""
@@ -148,6 +152,10 @@ class Reverse:
         is_double = any(part.dtype.to_real() is torch.float64 for part in outputs.parts)
         dtype = torch.float64 if is_double else torch.float32
         return Draws(outputs.device, stream=3).vector(outputs.size, dtype)
+
+    @once
+    def _cotangents(self) -> list[Tensor]:
+        return self.subject.outputs.split(self._drawn)
 
     def _gradients(self) -> Sequence[Tensor | None]:
         __tracebackhide__ = True

@@ -11,7 +11,7 @@ from torch import Tensor
 # Elements of inputs and outputs together. Up to torch's grain size, the CPU does an operation on
 # one thread in microseconds, and no branch on a result waits for a device.
 LARGEST_ON_THE_HOST = 2**15
-_CPU = torch.device("cpu")
+CPU = torch.device("cpu")
 
 
 class Part(NamedTuple):
@@ -23,16 +23,13 @@ class Part(NamedTuple):
     device: torch.device
     start: int
     stop: int
-
-    @property
-    def size(self) -> int:
-        return self.stop - self.start
+    size: int
+    is_plain: bool  # in the dtype and on the device of the vector
 
     def shaped(self, flat: Tensor) -> Tensor:
         """A vector of this part's size as its tensor. May share the vector's memory."""
-        if self.dtype.is_complex:
-            flat = torch.complex(flat[0::2], flat[1::2])
-        if flat.dtype != self.dtype or flat.device != self.device:
+        if not (self.is_plain and flat.dtype is self.dtype):
+            flat = torch.complex(flat[0::2], flat[1::2]) if self.dtype.is_complex else flat
             flat = flat.to(self.dtype).to(self.device)  # which may have no float64
         return flat if len(self.shape) == 1 else flat.view(*self.shape or ((),))
 
@@ -49,12 +46,16 @@ class Space:
     def __init__(self, paths: Sequence[str], tensors: Sequence[Tensor], device: torch.device):
         self.device = device
         self.parts: list[Part] = []
-        self.size = 0
+        self.size, self.is_complex = 0, False
         for path, tensor in zip(paths, tensors, strict=True):
-            start, dtype = self.size, tensor.dtype
-            self.size += tensor.numel() * (2 if dtype.is_complex else 1)
-            self.parts.append(Part(path, tensor.shape, dtype, tensor.device, start, self.size))
-        self.is_complex = any(part.dtype.is_complex for part in self.parts)
+            start, dtype, own = self.size, tensor.dtype, tensor.device
+            size = tensor.numel() * (2 if dtype.is_complex else 1)
+            self.size += size
+            self.is_complex |= dtype.is_complex
+            is_plain = dtype is torch.float64 and own == device
+            self.parts.append(
+                Part(path, tensor.shape, dtype, own, start, self.size, size, is_plain)
+            )
 
     def zeros(self, size: int | None = None) -> Tensor:
         size = self.size if size is None else size
@@ -69,8 +70,9 @@ class Space:
         """A new vector, with zeros for `None`."""
         if len(self.parts) == 1 and (tensor := tensors[0]) is not None:
             piece = self._piece(tensor, self.parts[0])
-            is_a_copy = tensor.dtype.to_real() is not torch.float64  # widening made one
-            return piece if is_a_copy or may_share else piece.clone()
+            if may_share or tensor.dtype.to_real() is not torch.float64:  # widening made a copy
+                return piece
+            return piece.clone()
         pieces = [
             self.zeros(part.size) if tensor is None else self._piece(tensor, part)
             for part, tensor in zip(self.parts, tensors, strict=True)
@@ -108,6 +110,8 @@ class Space:
 
     def _piece(self, tensor: Tensor, part: Part) -> Tensor:
         tensor = dense(tensor)
+        if part.is_plain and type(tensor) is Tensor and tensor.dtype is torch.float64:
+            return tensor if tensor.ndim == 1 else tensor.ravel()
         if tensor.device != self.device:
             tensor = tensor.to(self.device)
         if part.dtype.is_complex:
@@ -116,14 +120,14 @@ class Space:
             tensor = tensor.real.to(torch.float64)
         if type(tensor) is not Tensor and not is_wrapper(tensor):
             tensor = tensor.as_subclass(Tensor)  # our arithmetic is none of a subclass's business
-        return tensor if tensor.ndim == 1 else tensor.ravel()
+        return tensor.ravel()
 
 
 def work_device(device: torch.device, tensors: Iterable[Tensor]) -> torch.device:
     """Where the vectors for these tensors live: beside them only if that is possible and pays."""
-    if device == _CPU or sum(each.numel() for each in tensors) <= LARGEST_ON_THE_HOST:
-        return _CPU
-    return device if _has_float64(device) else _CPU
+    if device == CPU or sum(each.numel() for each in tensors) <= LARGEST_ON_THE_HOST:
+        return CPU
+    return device if _has_float64(device) else CPU
 
 
 @cache
@@ -151,6 +155,10 @@ def dense(tensor: Tensor) -> Tensor:
     if tensor.is_nested:
         return nested_values(tensor)
     return tensor if tensor.layout == torch.strided else tensor.to_dense()
+
+
+def zeros_for(tensors: Iterable[Tensor]) -> list[Tensor]:
+    return [torch.zeros_like(each, memory_format=torch.contiguous_format) for each in tensors]
 
 
 def copy_of(tensor: Tensor) -> Tensor:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from functools import cache
 from math import copysign, nan, sqrt
 from typing import Any
 
@@ -120,16 +121,21 @@ class Subject:
         return None
 
     def around(
-        self, direction: Tensor, steps: Sequence[float], watcher: Watcher | None = None
+        self,
+        direction: Tensor,
+        steps: Sequence[float],
+        watcher: Watcher | None = None,
+        less: Tensor | None = None,
     ) -> list[Tensor]:
         """The values at `point + step * direction`. NaN where the function refuses a point.
 
-        The first evaluation runs inside `watcher`.
+        The first evaluation runs inside `watcher`. `less` is taken away from each value.
         """
         __tracebackhide__ = True
         pieces, self._watcher = self.inputs.split(direction), watcher
         try:
-            return [self._value_at(direction, pieces, step) for step in steps]
+            values = (self._value_at(direction, pieces, step) for step in steps)
+            return [each.clone() if less is None else each - less for each in values]
         finally:
             for slot in self.binding.variables:
                 if kept := self.binding.kept.get(slot):
@@ -157,8 +163,10 @@ class Subject:
         )
         return self.flatten_gradients([found.get(slot) for slot in binding.variables])
 
-    def flatten_gradients(self, gradients: Sequence[Tensor | None]) -> Tensor:
-        return self.inputs.flatten(self.counted(gradients))
+    def flatten_gradients(
+        self, gradients: Sequence[Tensor | None], *, may_share: bool = False
+    ) -> Tensor:
+        return self.inputs.flatten(self.counted(gradients), may_share=may_share)
 
     def counted(self, gradients: Sequence[Tensor | None]) -> Sequence[Tensor | None]:
         """Without the elements of sparse inputs that do not count."""
@@ -170,12 +178,13 @@ class Subject:
         ]
 
     def _value_at(self, direction: Tensor, pieces: list[Tensor], step: float) -> Tensor:
+        """It may share the memory of the output, so it lasts only until the next evaluation."""
         __tracebackhide__ = True
         results = self._moved(pieces, step)
         if results is not None:
             change = self.change_of_form(results)
             if change is None:
-                return self.outputs.flatten(results)
+                return self.outputs.flatten(results, may_share=True)
             self.last_error = ValueError(change)
             # Farther away than torch's step, this is only the edge of the smooth region.
             near = min(abs(step), self._eps / (largest(direction) or 1))
@@ -186,7 +195,8 @@ class Subject:
 
     def _moved(self, pieces: list[Tensor], step: float) -> list[Tensor] | None:
         __tracebackhide__ = True
-        binding, tensors = self.binding, list(self.binding.tensors)
+        binding = self.binding
+        tensors = list(binding.tensors) if binding.forms else binding.tensors
         for slot, values, piece in zip(binding.variables, self._values, pieces, strict=True):
             if slot in binding.forms:
                 leaf = binding.forms[slot].leaf(values + step * piece)
@@ -213,6 +223,7 @@ def _jump(change: str, eps: float) -> CheckFailed:
     )
 
 
+@cache
 def _coarseness(dtype: torch.dtype) -> tuple[float, bool]:
     return torch.finfo(dtype).eps, not dtype.is_complex
 

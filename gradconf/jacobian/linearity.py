@@ -38,7 +38,7 @@ def try_in_pieces(jacobian: Jacobian, sizes: Sizes, columns: range) -> Verdict |
     vector, whole = jacobian.sample(columns)
     span = jacobian.span(columns)
     rest, pieces = _in_pieces(jacobian, columns, vector)
-    shares = [share.mul_(factor) for factor, share in pieces]
+    shares = [share * factor for factor, share in pieces]
     found = disagreement(
         jacobian, sizes, vector, whole, shares, len(span), "sparse and negated pieces"
     )
@@ -86,6 +86,7 @@ def _in_pieces(
 
     So take a one-hot piece and a negated sparse one out of this one. Returns the rest, and the
     products with the rest and with each piece, beside the factors with which they add up.
+    Each product but the first lasts only until the next.
     """
     span, space, rest = jacobian.span(columns), jacobian.source, vector.clone()
     taken = rest[position := spot(span)]
@@ -93,9 +94,13 @@ def _in_pieces(
     taken.fill_(_LEFT_BEHIND)
     if len(span) > 2:
         start = -span.stop % _PERIOD
-        signs = _sparse_signs(vector.device)
-        signs = signs if space.size <= _PERIOD else signs.repeat(space.size // len(signs) + 2)
-        pieces.append((-1, negated := rest * signs[start : start + space.size]))
+        signs = _sparse_signs(vector.device)[start : start + min(space.size, _PERIOD)]
+        signs = (
+            signs
+            if space.size <= _PERIOD
+            else signs.repeat(space.size // _PERIOD + 1)[: space.size]
+        )
+        pieces.append((-1, negated := rest * signs))
         rest += negated
 
     def products() -> Iterator[tuple[float, Tensor]]:
@@ -106,7 +111,7 @@ def _in_pieces(
             total += share
         yield 1, total
         for factor, piece in pieces:
-            yield factor, jacobian.apply(piece)
+            yield factor, jacobian.apply_once(piece)
 
     return rest, products()
 

@@ -72,6 +72,10 @@ class Jacobian(ABC):
     def sample(self, columns: range) -> tuple[Tensor, Tensor]:
         """A dense vector and its product, if possible one that is already known."""
 
+    def apply_once(self, vector: Tensor) -> Tensor:
+        """This may spoil the vector, and the next pass may spoil its result."""
+        return self.apply(vector)
+
     def apply_apart(self, vector: Tensor) -> Iterator[tuple[int | None, Tensor]]:
         """Shares of the product, for each output alone where the mode can leave others out."""
         yield None, self.apply(vector)
@@ -141,6 +145,10 @@ class ByRows(Jacobian):
     def apply(self, vector: Tensor) -> Tensor:
         __tracebackhide__ = True
         return self._reverse.pull(self._kept(vector))
+
+    def apply_once(self, vector: Tensor) -> Tensor:
+        __tracebackhide__ = True
+        return self._reverse.pull(self._kept(vector), copies=False)
 
     def apply_apart(self, vector: Tensor) -> Iterator[tuple[int | None, Tensor]]:
         __tracebackhide__ = True

@@ -61,21 +61,18 @@ class Differences:
     def changes(self, direction: Tensor, steps: Sequence[float]) -> list[Tensor]:
         """The values at each step less those at the inputs. NaN where the function refuses."""
         __tracebackhide__ = True
-        subject = self.subject
-        if self._is_watched:
-            values = subject.around(direction, steps)
-        else:
-            self._is_watched = True
-            watcher = CastWatcher(subject.dtype)
-            values = subject.around(direction, steps, watcher.watching())
-            if watcher.casts:
-                self._measure_inner_rounding()
-        for each in values:
-            same = None if self.left_out is None else self.left_out & (each == subject.value)
-            each.sub_(subject.value)
-            if same is not None:
-                each.masked_fill_(same, 0)
-        return values
+        subject, left_out = self.subject, self.left_out
+        less = subject.value if left_out is None else subject.value.masked_fill(left_out, 0)
+        watcher = None if self._is_watched else CastWatcher(subject.dtype)
+        self._is_watched = True
+        changes = subject.around(direction, steps, watcher and watcher.watching(), less)
+        if watcher and watcher.casts:
+            self._measure_inner_rounding()
+        if left_out is not None:
+            for each in changes:
+                same = each == subject.value
+                each.masked_fill_(left_out, inf).masked_fill_(left_out & same, 0)
+        return changes
 
     def look_for_casts(self) -> None:
         """Make `precision` final. The first difference does so without an evaluation of its own."""

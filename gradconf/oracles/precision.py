@@ -1,5 +1,6 @@
 """The steps and margins that suit each floating-point type."""
 
+from functools import cache
 from typing import NamedTuple
 
 import torch
@@ -45,6 +46,7 @@ _TABLE = (
 )
 
 
+@cache
 def precision_of(dtype: torch.dtype) -> Precision:
     """The record of a real or complex dtype. Types of eight bits get that of bfloat16."""
     roundoff = torch.finfo(dtype).eps

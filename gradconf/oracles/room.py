@@ -84,7 +84,7 @@ class Room:
             parts = zip(inputs.parts, self._straddled, strict=True)
             minding = [inputs.of(part, point) for part, edges in parts if len(edges) < 3]
             point = torch.cat([*minding, point.new_zeros(1)])
-        distance = point.round().clamp_(-1, 1).sub_(point).abs_()
+        distance = point.round().clamp_(-1.0, 1.0).sub_(point).abs_()
         least = float(distance.min()) or float(distance.masked_fill_(distance == 0, 1).min())
         return max(TORCH_STEP, min(_SHORT_OF_THE_EDGE * least, _CROSSING))
 
