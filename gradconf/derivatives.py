@@ -46,35 +46,48 @@ class Derivatives:
         __tracebackhide__ = True
         if self.reference and self._twins.by_reference(self.reference, mode, columns):
             return
-        if not (columns and self._may_widen):
-            self._by_differences(mode, columns)
-        elif self._is_coarse and "eps" not in self._chosen:
-            if undecided := self._twins.by_wider_dtype(mode, columns):
-                if self._differences.own.is_half:
-                    raise undecided
-                self._by_differences(mode, columns)  # a cast may touch only a faint term
-        else:
-            known = len(self.verdicts)
+        known, undecided = len(self.verdicts), None
+        for oracle in self._oracles(columns):
+            tried = self.verdicts[known:]
             try:
-                self._by_differences(mode, columns)
+                oracle(mode, columns)
             except CheckFailed as error:
-                if error.cause not in UNDECIDED or not self._passes_widened(mode, columns):
-                    raise
+                is_wider = oracle != self._by_differences
+                if error.cause not in UNDECIDED:
+                    if undecided is None or not is_wider or not self._may_be_a_residue(tried):
+                        raise
+                elif undecided is None or not is_wider:  # the function itself says the most
+                    undecided = error
+            else:
                 del self.verdicts[known:-1]
-                self._was_widened = True
+                self._was_widened |= oracle != self._by_differences
+                return
+        assert undecided is not None
+        raise undecided
 
-    def _passes_widened(self, mode: Mode, columns: range) -> bool:
+    def _oracles(self, columns: range) -> list[Callable[[Mode, range], None]]:
+        """Each is asked only if those before it decide nothing."""
         __tracebackhide__ = True
-        is_disputed = bool(self.verdicts) and self.verdicts[-1].shown is Shown.DISPUTED
-        try:
-            return not self._twins.by_wider_dtype(mode, columns)
-        except CheckFailed:
-            # Where terms cancel, float32 leaves a residue in the gradient that float64 does not.
-            if is_disputed or self._twins.ask_wider(
+        if not (columns and self._may_widen):
+            return [self._by_differences]
+        if "eps" in self._chosen or not self._is_coarse:
+            return [self._by_differences, self._by_wider_dtype]
+        if self._differences.own.is_half:
+            return [self._by_wider_dtype]
+        return [self._by_wider_dtype, self._by_differences]  # a cast may touch only a faint term
+
+    def _by_wider_dtype(self, mode: Mode, columns: range) -> None:
+        __tracebackhide__ = True
+        self._twins.by_wider_dtype(mode, columns)
+
+    def _may_be_a_residue(self, tried: list[Verdict]) -> bool:
+        """Where terms cancel, float32 leaves a residue in the gradient that float64 does not."""
+        __tracebackhide__ = True
+        return any(each.shown is Shown.DISPUTED for each in tried) or bool(
+            self._twins.ask_wider(
                 lambda wide: Derivatives(wide, self._settings)._sizes.has_a_still_output()
-            ):
-                return False
-            raise
+            )
+        )
 
     def _by_differences(self, mode: Mode, columns: range) -> None:
         __tracebackhide__ = True
@@ -95,7 +108,7 @@ class Derivatives:
                 self.require_right(mode, columns)
             except CheckFailed as error:
                 # An infinite slope leaves a NaN even for a grad_output of zero, and that is no bug.
-                if error.cause in ("wrong_gradient", "wrong_output") or "overflows" in vars(error):
+                if error.cause in ("wrong_gradient", "wrong_output") or error.is_overflow:
                     raise
             return
         jacobian = self._jacobian(mode, columns)

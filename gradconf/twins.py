@@ -4,7 +4,6 @@ function's own version in a wider dtype.
 
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
-from math import inf
 
 import torch
 
@@ -16,10 +15,11 @@ from gradconf.function.modes import Forward, Mode, Reverse, require_repeatable_v
 from gradconf.function.space import largest
 from gradconf.function.subject import Subject
 from gradconf.function.twin import Refused, Twin, refusing, wider_dtypes
-from gradconf.jacobian.against import Against, Mismatch
+from gradconf.jacobian.against import Against
 from gradconf.jacobian.ties import differ_only_at_ties
 from gradconf.jacobian.tolerance import Tolerance
 from gradconf.jacobian.verdict import Route, Shown, Verdict
+from gradconf.jacobian.weighing import Mismatch
 from gradconf.oracles.hidden_casts import rounds_unseen
 from gradconf.oracles.reference import Reference, lost_output
 
@@ -68,8 +68,8 @@ class Twins:
 
         return reference.using(compare)
 
-    def by_wider_dtype(self, mode: Mode, columns: range) -> CheckFailed | None:
-        """Raises for a verdict against the function. Returns why there is no verdict, if none."""
+    def by_wider_dtype(self, mode: Mode, columns: range) -> None:
+        """Raises for a verdict against the function, or for why no dtype gives a verdict."""
         __tracebackhide__ = True
         before, undecided = self._subject.binding.evaluations, None
         for dtype in wider_dtypes(self._subject):
@@ -85,8 +85,9 @@ class Twins:
                 undecided = error if undecided is None or undecided.__cause__ else undecided
             else:
                 self._note("a wider dtype", before, None)
-                return None
-        return undecided
+                return
+        assert undecided is not None
+        raise undecided
 
     def ask_wider(self, question: Callable[[Subject], bool]) -> bool | None:
         """The answer for the widest version. `None` if there is none."""
@@ -106,7 +107,7 @@ class Twins:
         if is_coarser := is_opaque and rounds_unseen(twin.subject):
             raise Refused from ValueError("it takes float64, but computes with fewer digits")
         against = self._against(twin, None)
-        if (found := against.outputs()) and found.why != "unresolved":
+        if (found := against.outputs()) and found.why not in ("unresolved", "operators"):
             self._require_repeatable()
             if found.why == "wrong":
                 raise mismatches.another_function(found, name)
@@ -114,7 +115,7 @@ class Twins:
         found = against.derivatives(mode, columns)
         differs = found is not None and found.why == "wrong"
         # A NaN where the wider version has a number is wrong, whatever that number is worth.
-        if found is None or not differs or largest(found.agreement.error) < inf:
+        if found is None or not differs or found.agreement.is_finite():
             try:
                 self._require_right(twin, dtype, mode, columns, undo)
             except CheckFailed as error:
@@ -156,7 +157,7 @@ class Twins:
         return Twin(self._subject, self._subject.binding.func, dtype, undo, untied)
 
     def _against(self, twin: Twin, eager: Callable[[], Twin | None] | None) -> Against:
-        return Against(self._subject, twin, eager, self._settings.reference_factor, self._tolerance)
+        return Against(self._subject, twin, eager, self._settings, self._tolerance)
 
     def _require_repeatable(self) -> None:
         __tracebackhide__ = True

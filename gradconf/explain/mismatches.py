@@ -11,8 +11,9 @@ from gradconf.failure import CheckFailed, element, failure
 from gradconf.function.space import unravel
 from gradconf.function.subject import Subject
 from gradconf.function.unsupported import summary
-from gradconf.jacobian.against import Mismatch
 from gradconf.jacobian.products import WrongEntry
+from gradconf.jacobian.row_terms import RowTerm
+from gradconf.jacobian.weighing import Mismatch
 
 _FITS = 0.25  # a pattern explains an error if it leaves no more than this share of it
 _NEEDS_A_REFERENCE = "Pass reference=, a plain torch version of the function, to compare it with."
@@ -35,10 +36,16 @@ def mismatch_failure(found: Mismatch, subject: Subject, truth: str) -> CheckFail
             advice = "Choose inputs inside the domain, or mend the reference."
         case "overflow":
             headline = f"{what} cannot be judged, since the true values overflow {own}"
-            advice, fields["overflows"] = "Scale the inputs down.", True
+            advice, fields["is_overflow"] = "Scale the inputs down.", True
         case "cast":
             headline = f"{what} agrees with {truth} only to half precision"
             advice = "The function casts to it. If that is meant, give the reference that cast too."
+        case "operators":
+            headline = f"{what} differs from {truth} inside torch's own {own} operators"
+            advice = (
+                f"It is off by {agreement.shares()[0]:.0%}, as it is when only they use {own}. "
+                "They lose digits here, meet a kink, or have a fault. Call them in float32."
+            )
         case _:
             headline = f"rounding hides whether {what} agrees with {truth}"
             advice = (
@@ -106,9 +113,15 @@ def _what(found: Mismatch) -> str:
 def _wrong(found: Mismatch, subject: Subject, truth: str) -> CheckFailed:
     agreement, side, shape = found.agreement, _side(found), found.agreement.truth.shape
     excess = agreement.excess()
-    wrong, index = regions.wrong_elements(excess), unravel(int(excess.argmax()), shape)
+    wrong, term = regions.wrong_elements(excess), agreement.row_term
+    if term is not None:
+        wrong = term.rows[..., None].expand(shape)
+    index = unravel(int(excess.where(wrong, 0).argmax()), shape)
     box = regions.box_of(wrong, (agreement.actual == 0) & (agreement.truth == 0))
-    if pattern := _pattern(agreement.actual, agreement.truth):
+    drawn: list[str]
+    if term is not None:
+        drawn, pattern = [], _row_pattern(term)
+    elif pattern := _pattern(agreement.actual, agreement.truth):
         box, drawn = tuple(slice(0, length) for length in shape), []
     else:
         drawn = regions.picture(wrong, box)
@@ -169,6 +182,14 @@ def _vector_hint(found: Mismatch) -> str:
             "not linear. Look for abs, clamp, or a shortcut for zeros."
         )
     return f"Hint: it shows when only {found.vector} has a {vector}." * bool(found.vector)
+
+
+def _row_pattern(term: RowTerm) -> str:
+    shape = f"a multiple of {term.along}" if term.along else "a constant"
+    return (
+        f"the error is small, but in {int(term.rows.sum())} of {term.rows.numel()} rows it is "
+        f"{shape}, which no rounding is. Look at the terms and the divisor of a sum over the row."
+    )
 
 
 def _pattern(actual: Tensor, truth: Tensor, where: str = "") -> str:

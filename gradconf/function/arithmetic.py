@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from types import FrameType
 from typing import Any, NamedTuple
 
@@ -10,7 +11,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from gradconf.function.space import is_float, is_strided
+from gradconf.function.space import is_strided, is_wrapper
 
 HALVES = (torch.float16, torch.bfloat16)
 # Types of eight bits are left out: a cast to one is a quantisation that the function means.
@@ -63,11 +64,14 @@ class Widening(TorchDispatchMode):
     """Every operation computes in `wide`, whatever a cast, autocast or a captured weight says.
 
     `own` is the dtype that the function was given. With a `grid`, every result is rounded to it.
+    With `operators`, torch's own compute in that dtype, unseen by the function.
     """
 
-    def __init__(self, wide: torch.dtype, own: torch.dtype, grid: Grid | None) -> None:
+    def __init__(
+        self, wide: torch.dtype, own: torch.dtype, grid: Grid | None, operators: torch.dtype | None
+    ) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self._wide, self._own, self._grid = wide, own, grid
+        self._wide, self._own, self._grid, self._operators = wide, own, grid, operators
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
@@ -90,9 +94,14 @@ class Widening(TorchDispatchMode):
             for declared, each in zip(schema.arguments, args, strict=False)
         ]
         kwargs = {k: each if k in kept else mapped(self._widen, each) for k, each in kwargs.items()}
+        if self._operators and not written and func.namespace == "aten":
+            with suppress(RuntimeError):  # it has no kernel for that dtype
+                return mapped(self._widen, func(*mapped(self._narrow, args), **kwargs))
         result = func(*args, **kwargs)
         result = result if written else mapped(self._widen, result)
-        return result if self._grid is None else mapped(self._round, result)
+        if self._grid is None:
+            return result
+        return mapped(lambda each: self._round(each, bool(written)), result)
 
     def _widen(self, given: Any) -> Any:
         if isinstance(given, torch.dtype):
@@ -103,13 +112,23 @@ class Widening(TorchDispatchMode):
             return given.to(dtype)
         return given
 
-    def _round(self, given: Any) -> Any:
+    def _narrow(self, given: Any) -> Any:
+        is_wide = isinstance(given, Tensor) and given.dtype == self._wide
+        return given.to(self._operators) if is_wide and not given._is_zerotensor() else given
+
+    def _round(self, given: Any, is_written: bool) -> Any:
         assert self._grid is not None
-        is_plain = type(given) is Tensor and is_float(given) and is_strided(given)
+        if not isinstance(given, Tensor) or given.dtype.to_real() != self._wide:
+            return given
+        if is_wrapper(given) or not is_strided(given):
+            # It may have been built around the memory of one of its arguments.
+            given = given if is_written else given.clone()
+            for each in _held_by(given):
+                self._round(each, is_written)
         # Forward mode's symbolic zeros have no memory, and down here nothing guards against a read.
-        is_plain = is_plain and not (given._is_zerotensor() or given.is_conj() or given.is_neg())
-        if is_plain and given.dtype.to_real() == self._wide and 0 not in given.stride():
-            self._grid.round_inexact(given)
+        elif not (given._is_zerotensor() or given.is_conj() or given.is_neg()):
+            if 0 not in given.stride():
+                self._grid.round_inexact(given)
         return given
 
 
@@ -134,6 +153,14 @@ def mapped(change: Callable[[Any], Any], given: Any) -> Any:
     if type(given) is dict:
         return {name: mapped(change, each) for name, each in given.items()}
     return change(given)
+
+
+def _held_by(tensor: Any) -> list[Any]:
+    """The tensors in which a subclass, or a sparse or nested tensor, keeps its numbers."""
+    if is_wrapper(tensor):
+        names = tensor.__tensor_flatten__()[0] if hasattr(tensor, "__tensor_flatten__") else ()
+        return [getattr(tensor, name) for name in names]
+    return [] if tensor.is_mkldnn else [tensor._values() if tensor.is_sparse else tensor.values()]
 
 
 def _is_autograds(frame: FrameType | None) -> bool:

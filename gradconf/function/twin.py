@@ -10,12 +10,12 @@ from torch import Tensor
 from gradconf.function import tree
 from gradconf.function.arithmetic import Grid, Substituting, Widening, widened
 from gradconf.function.binding import Binding
-from gradconf.function.draws import Draws
+from gradconf.function.draws import GRAIN, Draws
 from gradconf.function.forward import Forward
 from gradconf.function.interruptions import is_interruption
 from gradconf.function.modules import swapped
 from gradconf.function.partners import partners_in
-from gradconf.function.space import dense, is_float, is_strided
+from gradconf.function.space import LARGEST_ON_THE_HOST, dense, is_float, is_strided
 from gradconf.function.stand_ins import dressed_as
 from gradconf.function.subject import Subject
 
@@ -48,6 +48,7 @@ class TwinBinding(Binding):
     """
 
     grid: Grid | None = None
+    operators: torch.dtype | None = None  # the dtype in which torch's own compute, if not `wide`
 
     def __init__(
         self,
@@ -66,16 +67,15 @@ class TwinBinding(Binding):
         self._original, self._func = original, func
         self._partners = partners_in(func, source)
         self._zero = torch.zeros((), dtype=torch.float16, device="cpu", requires_grad=True)
-        tensors = [each if wide is None else _copy(each, wide) for each in source.tensors]
+        # The function itself keeps its layouts, on which it may branch or rely.
+        is_itself = func is source.func
+        tensors = [
+            each if wide is None else _copy(each, wide, is_itself) for each in source.tensors
+        ]
         draws = Draws(original.inputs.device, stream=6)
         for slot in source.kept.keys() & source.variables if untied else ():
-            values, eps = tensors[slot].detach(), torch.finfo(source.tensors[slot].dtype).eps
-            values.mul_(
-                1
-                - untied
-                * eps
-                / 4
-                * draws.vector(values.numel()).abs().view(values.shape).to(values)
+            _untie(
+                tensors[slot].detach(), untied * torch.finfo(source.tensors[slot].dtype).eps, draws
             )
         super().__init__(func, tensors, {}, undo, masked=source.masked, parameters=False)
         self.func, self.has_gradient = self._as_the_original, source.has_gradient
@@ -90,7 +90,7 @@ class TwinBinding(Binding):
         if self.wide is None:
             return nullcontext()
         grid = None if self.grid and self.grid.side else self.grid
-        return Widening(self.wide, self._original.dtype, grid)
+        return Widening(self.wide, self._original.dtype, grid, self.operators)
 
     def _as_the_original(self, *given: Tensor) -> tree.Named:
         __tracebackhide__ = True
@@ -172,42 +172,71 @@ class Twin:
         self._forward = Forward(self.subject)
 
     @contextmanager
-    def rounding_to(self, grid: Grid) -> Iterator[None]:
-        self.binding.grid = grid
+    def rounding_to(self, target: Grid | torch.dtype) -> Iterator[None]:
+        """To a dtype, in which torch's own operators then compute, or to a grid."""
+        if isinstance(target, Grid):
+            self.binding.grid = target
+        else:
+            self.binding.operators = target
         self.subject.forget_results()
         try:
             yield
         finally:
-            self.binding.grid = None
+            self.binding.grid = self.binding.operators = None
             self.subject.forget_results()
 
     def outputs(self) -> tuple[Tensor, dict[str, Tensor]]:
         """The differentiated ones as a vector, and the others by path."""
         __tracebackhide__ = True
-        if self.binding.grid is None:
+        if self.binding.grid is None and self.binding.operators is None:
             return self.subject.value, self.extras
         with refusing():
             return self.subject.outputs.flatten(self.subject.results), self.binding.extras
 
     def pull(self, weights: Tensor) -> Tensor:
         __tracebackhide__ = True
+        return self.subject.flatten_gradients(self.pull_back(self.subject.outputs.split(weights)))
+
+    def pull_back(self, cotangents: Sequence[Tensor]) -> Sequence[Tensor | None]:
+        __tracebackhide__ = True
         subject = self.subject
         with refusing():
-            found = subject.pull_back(subject.results, subject.outputs.split(self._given(weights)))
-            return subject.flatten_gradients(found)
+            pairs = zip(subject.outputs.parts, cotangents, strict=True)
+            given = [self._rounded(e.to(p.device).to(p.dtype, copy=True)) for p, e in pairs]
+            return subject.pull_back(subject.results, given)
 
     def push(self, direction: Tensor) -> Tensor:
         __tracebackhide__ = True
         with refusing():
-            return self._forward.product(self._given(direction))
+            return self._forward.product(self._rounded(direction))
 
-    def _given(self, vector: Tensor) -> Tensor:
+    def _rounded(self, vector: Tensor) -> Tensor:
         grid = self.binding.grid
-        return vector.clone() if grid is None or grid.side else grid.rounded(vector)
+        return vector if grid is None or grid.side else grid.rounded(vector)
 
 
-def _copy(tensor: Tensor, wide: torch.dtype) -> Tensor:
+def _copy(tensor: Tensor, wide: torch.dtype, keeps_layout: bool) -> Tensor:
     if not is_float(tensor):
         return tensor
-    copy = tensor.detach().to(widened(tensor.dtype, wide), copy=True)
+    dtype, values = widened(tensor.dtype, wide), tensor.detach()
+    if keeps_layout and (count := _elements_behind(values)):
+        memory = values.as_strided((count,), (1,), 0).to(dtype, copy=True)
+        copy = memory.as_strided(values.shape, values.stride(), values.storage_offset()).detach()
+    else:
+        copy = values.to(dtype, copy=True)
     return dressed_as(tensor, copy.requires_grad_(tensor.requires_grad))
+
+
+def _elements_behind(view: Tensor) -> int:
+    """Those of its memory, if it shows only a part of them and all are cheap to copy."""
+    if type(view) is not Tensor or not is_strided(view):
+        return 0
+    count = view.untyped_storage().nbytes() // view.itemsize
+    return count if view.numel() < count <= LARGEST_ON_THE_HOST else 0
+
+
+def _untie(values: Tensor, eps: float, draws: Draws) -> None:
+    """Move each element by up to a quarter of `eps`, and no two by the same share."""
+    count = values.numel()
+    shares = draws.vector(count).abs() - draws.vector(count).abs() * GRAIN
+    values.mul_(1 - eps / 4 * shares.view(values.shape).to(values))

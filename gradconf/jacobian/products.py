@@ -1,4 +1,7 @@
-"""The vectors with which a mode is compared to a twin, and their products with the Jacobian."""
+"""The vectors with which a mode is compared to a twin, and their products with the Jacobian.
+
+Both are lists of tensors in their own dtypes: float64 copies would cost more than a kernel does.
+"""
 
 from collections.abc import Iterator, Sequence
 from math import ceil
@@ -9,7 +12,7 @@ from torch import Tensor
 
 from gradconf.function.draws import Draws, spot
 from gradconf.function.modes import Mode, Reverse
-from gradconf.function.space import Part, largest
+from gradconf.function.space import Part, is_strided, largest
 from gradconf.function.subject import Subject
 from gradconf.function.twin import Twin
 
@@ -18,6 +21,7 @@ _SMALL = 2**20  # elements, up to which passes are cheap beside the rest of a te
 _MOST_ALONE = 16  # tensors that get a pass of their own, which keeps the work linear
 
 Kind = Literal["output", "gradient", "tangent"]
+Tensors = list[Tensor]
 
 
 class WrongEntry(NamedTuple):
@@ -31,7 +35,7 @@ class Product:
     """A mode's product with the Jacobian: it takes a vector over `span`, and gives `parts`."""
 
     def __init__(self, subject: Subject, mode: Mode, columns: range) -> None:
-        self._mode = mode
+        self._subject, self._mode, self._columns = subject, mode, columns
         self._draws = Draws(subject.inputs.device, stream=5)
         self.kind: Kind = "gradient" if isinstance(mode, Reverse) else "tangent"
         if isinstance(mode, Reverse):
@@ -40,79 +44,106 @@ class Product:
         else:
             self.source, self.span, self.parts = subject.inputs, columns, subject.outputs.parts
 
-    def draw(self) -> Tensor:
-        return self._draws.direction(self.source, self.span)
+    def draw(self, scale: float = 1) -> Tensors:
+        return self.source.split(self._draws.direction(self.source, self.span) * scale)
 
-    def rounded(self, vector: Tensor) -> Tensor:
-        """As the function gets it, so that the twin gets the same."""
-        return self.source.flatten(self.source.split(vector))
-
-    def first(self) -> tuple[Tensor, Tensor]:
+    def first(self) -> tuple[Tensors, Tensors]:
         """A dense vector and its product: in reverse mode, the very first backward pass."""
         __tracebackhide__ = True
         if isinstance(self._mode, Reverse):
             weights, gradient = self._mode.first
-            return self.rounded(weights), gradient
-        vector = self.rounded(self.draw())
+            return self.source.split(weights), pieces(self.parts, gradient)
+        vector = self.draw()
         return vector, self.actual(vector)
 
-    def specials(self, vector: Tensor) -> Iterator[tuple[str, Tensor]]:
+    def specials(self, dense: Tensors, at_any_size: bool) -> Iterator[tuple[str, Tensors]]:
         """No dense vector reaches code that treats zeros or signs specially."""
-        position = spot(self.span)
+        is_small, source = len(self.span) <= _SMALL, self.source
+        if not (is_small or at_any_size):
+            return
+        vector, position = source.flatten(dense), spot(self.span)
         if len(self.span) > 1:
-            yield "sparse", vector.where(vector > _SPARSE * largest(vector), 0).neg_()
-        if len(self.span) <= _SMALL:
-            yield "one-hot", self.source.unit(position).mul_(-vector[position])
+            yield "sparse", source.split(vector.where(vector > _SPARSE * largest(vector), 0).neg_())
+        if is_small:
+            yield "one-hot", source.split(source.unit(position).mul_(-vector[position]))
 
-    def alone(self, vector: Tensor) -> Iterator[tuple[str, Tensor]]:
+    def alone(self, vector: Tensors) -> Iterator[tuple[str, Tensors]]:
         """Each tensor's stretch of a vector, which a larger one may have drowned."""
-        parts = [part for part in self.source.parts if part.size and part.start in self.span]
+        every = self.source.parts
+        parts = [part for part in every if part.size and part.start in self.span]
         for part in parts[:: ceil(len(parts) / _MOST_ALONE)] if len(parts) > 1 else ():
-            yield part.path, _only(vector, range(part.start, part.stop))
+            pairs = zip(every, vector, strict=True)
+            yield part.path, [each if p is part else torch.zeros_like(each) for p, each in pairs]
 
-    def actual(self, vector: Tensor, alone: str = "") -> Tensor:
+    def actual(self, vector: Tensors, alone: str = "") -> Tensors:
         """`alone` may be the path of the one output that takes part."""
         __tracebackhide__ = True
         if not isinstance(self._mode, Reverse):
-            return self._mode.product(vector)
-        for number, part in enumerate(self.source.parts):
-            if part.path == alone:
-                return self._mode.product(number, self.source.of(part, vector))
-        return self._mode.pull(vector)
+            return pieces(self.parts, self._mode.product(self.source.flatten(vector)))
+        results = self._mode.graph()
+        used = [n for n, part in enumerate(self.source.parts) if part.path == alone]
+        numbers = used or range(len(results))
+        cotangents = [vector[n].clone() for n in numbers]  # a faulty backward may write to them
+        found = self._subject.pull_back([results[n] for n in numbers], cotangents)
+        return self._gradients(self._subject, found)
 
-    def of(self, twin: Twin, vector: Tensor) -> Tensor:
+    def of(self, twin: Twin, vector: Tensors) -> Tensors:
         __tracebackhide__ = True
-        return twin.pull(vector) if self.kind == "gradient" else twin.push(vector)
+        if self.kind == "gradient":
+            return self._gradients(twin.subject, twin.pull_back(vector))
+        return pieces(self.parts, twin.push(self.source.flatten(vector)))
 
-    def entry_behind(self, twin: Twin, vector: Tensor, target: int) -> WrongEntry:
-        """Halve the vector down to the entry that adds most to the error at one position."""
+    def entry_behind(self, twin: Twin, dense: Tensors, number: int, offset: int) -> WrongEntry:
+        """Halve the vector down to the entry that adds most to the error at one place of a part."""
         __tracebackhide__ = True
 
         def both(piece: Tensor) -> tuple[float, float]:
-            actual, truth = self.actual(piece), self.of(twin, piece)
-            return float(actual[target]), float(truth[target])
+            given = self.source.split(piece)
+            actual, truth = (e[number] for e in (self.actual(given), self.of(twin, given)))
+            return float(flat([actual])[offset]), float(flat([truth])[offset])
 
         def difference(span: range) -> float:
-            actual, truth = both(_only(vector, span))
+            piece = torch.zeros_like(vector)
+            piece[span.start : span.stop] = vector[span.start : span.stop]
+            actual, truth = both(piece)
             return abs(actual - truth)
 
-        span = self.span
+        vector, span = self.source.flatten(dense), self.span
         while len(span) > 1:
             span = max(span[: len(span) // 2], span[len(span) // 2 :], key=difference)
+        target = self.parts[number].start + offset
         row, column = (span[0], target) if self.kind == "gradient" else (target, span[0])
         return WrongEntry(row, column, *both(self.source.unit(span[0])))
 
+    def _gradients(self, subject: Subject, found: Sequence[Tensor | None]) -> Tensors:
+        pairs = zip(subject.inputs.parts, found, strict=True)
+        chosen = [(part, each) for part, each in pairs if part.start in self._columns]
+        plain = [each for part, each in chosen if each is not None and _is(each, part, subject)]
+        if subject.binding.forms or len(plain) < len(chosen):
+            return pieces(self.parts, subject.flatten_gradients(found))
+        # A custom Function may return a workspace, which its next pass overwrites.
+        return [each.clone() for each in plain] if subject.binding.functions else plain
 
-def _only(vector: Tensor, span: range) -> Tensor:
-    piece = torch.zeros_like(vector)
-    piece[span.start : span.stop] = vector[span.start : span.stop]
-    return piece
+
+def _is(tensor: Tensor, part: Part, subject: Subject) -> bool:
+    """Whether a tensor can stand for its piece of a vector as it is."""
+    if type(tensor) is not Tensor or not is_strided(tensor) or tensor.requires_grad:
+        return False
+    has_arithmetic = part.dtype.itemsize > 1 and part.dtype is not torch.complex32
+    is_alike = (tensor.shape, tensor.dtype) == (part.shape, part.dtype)
+    return has_arithmetic and is_alike and tensor.device == subject.inputs.device
 
 
-def pieces(parts: Sequence[Part], vector: Tensor) -> list[Tensor]:
+def pieces(parts: Sequence[Part], vector: Tensor) -> Tensors:
     """Each tensor in its shape, but with all the digits of the vector."""
     wide = [part._replace(dtype=_plain(part), device=vector.device) for part in parts]
     return [p.shaped(vector[p.start : p.stop]) for p in wide]
+
+
+def flat(tensors: Tensors) -> Tensor:
+    """The reverse of `pieces`."""
+    real = (torch.view_as_real(e.resolve_conj()) if e.is_complex() else e for e in tensors)
+    return torch.cat([each.reshape(-1).double() for each in real])
 
 
 def _plain(part: Part) -> torch.dtype:
