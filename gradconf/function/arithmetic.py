@@ -35,6 +35,7 @@ class Grid(NamedTuple):
     stretch: float
     tiny: float = 0.0  # the smallest normal number, under which the spacing stays the same
     side: float = 0  # unless 0, only the inputs move, by this multiple of their rounding
+    loss: float = 0  # the share by which each inexact result shrinks, as truncation makes it
 
     def rounded(self, tensor: Tensor) -> Tensor:
         if tensor.is_complex():
@@ -44,12 +45,10 @@ class Grid(NamedTuple):
 
     def round_inexact(self, tensor: Tensor) -> None:
         """What the format holds exactly stays, as masks, counts and small constants do."""
-        if tensor.is_complex():
-            tensor.copy_(self.rounded(tensor))
-        else:
-            tensor.copy_(
-                tensor.where(self._nearest(tensor.double()) == tensor, self.rounded(tensor))
-            )
+        found = self.rounded(tensor) * (1 - self.loss)
+        if not tensor.is_complex():
+            found = tensor.where(self._nearest(tensor.double()) == tensor, found)
+        tensor.copy_(found)
 
     def _nearest(self, values: Tensor) -> Tensor:
         lifted = values * (2.0 ** (_DOUBLE_BITS - self.bits) + 1)  # Veltkamp's splitting

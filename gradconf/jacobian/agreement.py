@@ -81,7 +81,8 @@ class Agreement:
         if not (self._is_small() and self._is_unbiased()):
             return False
         if self.row_terms:
-            self.row_term = self.row_terms.find(self._apart, self._exact)
+            own = self._own(_rms_over(self._exact, [-1]))[..., 0] * sqrt(self._exact.shape[-1])
+            self.row_term = self.row_terms.find(self._apart, own, self._noise)
         return self.row_term is None
 
     def is_finite(self) -> bool:
@@ -106,10 +107,7 @@ class Agreement:
         A `near` that has not even fallen in proportion has crossed a kink itself.
         """
         curvature = (near * NEARER**2).masked_fill_(near * NEARER > far, 0)
-        jumps = (far - 2 * curvature).clamp_(min=0)  # twice, for the higher orders
-        if self.row_terms:
-            self.row_terms.allow_for_any_sign(jumps)
-        self._raise_noise(jumps)
+        self._raise_noise((far - 2 * curvature).clamp_(min=0))  # twice, for the higher orders
 
     def allow_for_own(self, again: Tensor) -> None:
         """From the function's own result at inputs that differ in their last digits."""

@@ -17,6 +17,8 @@ _COARSER = 3  # bits, for the runs that look for kinks within reach of rounding
 # Of the most that rounding may excuse. In bfloat16 they are 2.5%, which a term that is missing from
 # a row of a thousand exceeds, and 1%, a few times what rounding does to well-scaled inputs.
 _SIZABLE, _SENSITIVE = 0.25, 0.1
+_TRUNCATED = 0.72  # roundings that a truncation takes off on average: 1 / (2 ln 2)
+_LOPSIDED = 8  # outputs too small for each that is too large: by chance, under 1 time in 250
 
 Open = Mapping[int, Agreement]  # by their place among the results
 
@@ -47,6 +49,12 @@ class Measuring(NamedTuple):
                     each.allow_for(found[number], 1 / 2 if self.eager else 1)
             if run.bit_count() == 1:  # judging costs as much as a run
                 yield
+        if self.subject.dtype in HALVES and self._truncates():
+            with suppress(Refused):
+                found = self._on(next(grade.grids(1))._replace(loss=_TRUNCATED * grade.relative))
+                for number, each in open_.items():
+                    each.allow_for(found[number])
+            yield
         for grid in grade.grids(_RUNS // 2, _COARSER):
             with suppress(Refused):
                 far, near = (self._bends(open_, grid, side) for side in (1, 1 / NEARER))
@@ -91,6 +99,11 @@ class Measuring(NamedTuple):
                 if agreement.is_residue(self._on(grid)[number]):
                     return True
         return False
+
+    def _truncates(self) -> bool:
+        """Whether the function rounds towards zero, as its outputs show."""
+        apart = self.subject.value.abs() - self.twin.subject.value.abs()
+        return int((apart < 0).sum()) > _LOPSIDED * (1 + int((apart > 0).sum()))
 
     def _eagerly(self) -> Sequence[Tensor]:
         __tracebackhide__ = True

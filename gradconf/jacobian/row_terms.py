@@ -1,4 +1,4 @@
-"""Errors far under one rounding that a whole row shares, as a wrong sum over that row leaves.
+"""Errors of a rounding or two that a whole row shares, as a wrong sum over that row leaves.
 
 A normalisation's backward adds a multiple of some tensor to each row: of ones, of the input or of
 the output. Under a `grad_output` with random signs that term is small, so even a gross fault in
@@ -16,7 +16,10 @@ from gradconf.function.once import once
 
 _CHANCE = 5  # deviations, which independent errors exceed once in a million rows
 SHORTEST = _CHANCE**2  # the errors of a shorter row cannot add up to that many
-_LEAST = 2**-4  # of one rounding of the row, as for an element that is far smaller than the rest
+# Of a row's rounding: one whole rounding at the default factor. A right kernel loses a term that is
+# under half a step of the number that it is added to, and that is up to 0.72 roundings.
+_LEAST = 1 / 3
+_CALM = 2  # roundings: where more are measured, terms cancel, and their rounding has a direction
 _SAMPLED = 2  # the largest of eight runs, times this and 3, is exceeded in 1 of 100,000 rows
 
 
@@ -28,14 +31,15 @@ class RowTerm(NamedTuple):
 class RowTerms:
     """`shapes` gives the tensors that a row's error may be a multiple of, by their paths."""
 
-    def __init__(
-        self, shapes: Callable[[], Mapping[str, Tensor]], relative: float, factor: float
-    ) -> None:
-        self._shapes, self._relative, self._factor = shapes, relative, factor
+    def __init__(self, shapes: Callable[[], Mapping[str, Tensor]], factor: float) -> None:
+        self._shapes, self._factor = shapes, factor
         self._noise: dict[str, Tensor] = {}
 
-    def find(self, error: Tensor, truth: Tensor) -> RowTerm | None:
-        least, found = vector_norm(truth, dim=-1) * (_LEAST * self._relative), []
+    def find(self, error: Tensor, own: Tensor, noise: Tensor | None) -> RowTerm | None:
+        """`own` is the norm of each row's rounding, and `noise` what is measured in each element."""
+        least, found = _LEAST * own, []
+        if noise is not None:
+            least.masked_fill_(vector_norm(noise, dim=-1) > _CALM * own, torch.inf)
         for path, (shape, length) in self._directions.items():
             along = _dot(error, shape).abs_()
             allowed = (least * length).clamp_(min=self._noise.get(path, 0))
@@ -50,11 +54,8 @@ class RowTerms:
     def allow_for(self, change: Tensor) -> None:
         """From how far another right result is from the truth."""
         for path, (shape, _) in self._directions.items():
-            self._raise_noise(path, _SAMPLED * _dot(change, shape).abs_())
-
-    def allow_for_any_sign(self, sizes: Tensor) -> None:
-        for path, (shape, _) in self._directions.items():
-            self._raise_noise(path, _dot(sizes, shape.abs()))
+            noise = _SAMPLED * _dot(change, shape).abs_()
+            self._noise[path] = noise.clamp_(min=self._noise.get(path, 0))
 
     @once
     def _directions(self) -> dict[str, tuple[Tensor, Tensor]]:
@@ -62,9 +63,6 @@ class RowTerms:
         some = next(iter(shapes.values()))
         every = {"": some.new_ones(some.shape[-1]), **shapes}
         return {path: (each, vector_norm(each, dim=-1)) for path, each in every.items()}
-
-    def _raise_noise(self, path: str, noise: Tensor) -> None:
-        self._noise[path] = noise.clamp_(min=self._noise.get(path, 0))
 
 
 def _dot(rows: Tensor, shape: Tensor) -> Tensor:

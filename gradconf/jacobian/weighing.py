@@ -124,8 +124,7 @@ class Weighing:
             return None
         if any(each.size < part.size for each in self._subject.outputs.parts):
             return None
-        shapes = partial(self._shapes_like, part)
-        return RowTerms(shapes, grade_of(part.dtype).relative, self._factor)
+        return RowTerms(partial(self._shapes_like, part), self._factor)
 
     def _shapes_like(self, part: Part) -> dict[str, Tensor]:
         """The input itself, and the first output of its shape."""
