@@ -125,9 +125,10 @@ class Widening(TorchDispatchMode):
             for each in _held_by(given):
                 self._round(each, is_written)
         # Forward mode's symbolic zeros have no memory, and down here nothing guards against a read.
-        elif not (given._is_zerotensor() or given.is_conj() or given.is_neg()):
-            if 0 not in given.stride():
-                self._grid.round_inexact(given)
+        elif not (given._is_zerotensor() or given.is_conj() or given.is_neg()) and all(
+            given.stride()
+        ):
+            self._grid.round_inexact(given)
         return given
 
 

@@ -13,9 +13,10 @@ from gradconf.function.binding import Binding
 from gradconf.function.draws import GRAIN, Draws
 from gradconf.function.forward import Forward
 from gradconf.function.interruptions import is_interruption
+from gradconf.function.layouts import storage_of
 from gradconf.function.modules import swapped
 from gradconf.function.partners import partners_in
-from gradconf.function.space import LARGEST_ON_THE_HOST, dense, is_float, is_strided
+from gradconf.function.space import LARGEST_ON_THE_HOST, copy_of, dense, is_float, is_strided
 from gradconf.function.stand_ins import dressed_as
 from gradconf.function.subject import Subject
 
@@ -80,6 +81,14 @@ class TwinBinding(Binding):
         super().__init__(func, tensors, {}, undo, masked=source.masked, parameters=False)
         self.func, self.has_gradient = self._as_the_original, source.has_gradient
         self.paths, self.variables = list(source.paths), list(source.variables)
+
+    def first_call(self) -> Any:
+        __tracebackhide__ = True
+        result = super().first_call()
+        # A custom Function may return a workspace, and finite differences write to the inputs.
+        inputs = {each.storage for each in self.kept.values()}
+        self.is_private = not self.functions and inputs.isdisjoint(map(storage_of, result.values()))
+        return result
 
     def gradients(self, *arguments: Any, **options: Any) -> Sequence[Tensor | None]:
         __tracebackhide__ = True
@@ -185,13 +194,13 @@ class Twin:
             self.binding.grid = self.binding.operators = None
             self.subject.forget_results()
 
-    def outputs(self) -> tuple[Tensor, dict[str, Tensor]]:
-        """The differentiated ones as a vector, and the others by path."""
+    def outputs(self) -> tuple[list[Tensor], dict[str, Tensor]]:
+        """The differentiated ones, and the others by path."""
         __tracebackhide__ = True
         if self.binding.grid is None and self.binding.operators is None:
-            return self.subject.value, self.extras
+            return self.subject.values_at_start, self.extras
         with refusing():
-            return self.subject.outputs.flatten(self.subject.results), self.binding.extras
+            return [*map(copy_of, self.subject.results)], self.binding.extras
 
     def pull(self, weights: Tensor) -> Tensor:
         __tracebackhide__ = True

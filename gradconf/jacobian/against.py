@@ -13,7 +13,7 @@ from gradconf.function.space import Space, dense, largest
 from gradconf.function.subject import Subject
 from gradconf.function.twin import Twin
 from gradconf.jacobian.agreement import rms
-from gradconf.jacobian.products import Product, Tensors, WrongEntry, pieces
+from gradconf.jacobian.products import Product, Tensors, WrongEntry, comparable, pieces
 from gradconf.jacobian.tolerance import Size, Tolerance
 from gradconf.jacobian.weighing import Mismatch, Results, Weighing
 from gradconf.oracles.rounding import DOUBLE, EXACT, grade_of
@@ -51,14 +51,17 @@ class Against:
         }
         extra = Space([*others], [*others.values()], space.device)
 
-        def joined(value: Tensor, extras: dict[str, Tensor]) -> Tensors:
-            rest = extra.flatten([extras.get(path) for path in others]) if others else value
-            return pieces(space.parts, value) + pieces(extra.parts, rest)
+        def joined(own: Space, values: Tensors, extras: dict[str, Tensor]) -> Tensors:
+            if not others:
+                return comparable(own, values)
+            rest = extra.flatten([extras.get(path) for path in others])
+            return comparable(own, values) + pieces(extra.parts, rest)
 
-        parts, actual = space.parts + extra.parts, joined(subject.value, others)
-        return self._weighing.compare(
-            Results("output", parts, actual, lambda twin: joined(*twin.outputs()))
-        )
+        def of(twin: Twin) -> Tensors:
+            return joined(twin.subject.outputs, *twin.outputs())
+
+        actual = joined(space, subject.values_at_start, others)
+        return self._weighing.compare(Results("output", space.parts + extra.parts, actual, of))
 
     def derivatives(self, mode: Mode, columns: range) -> Mismatch | None:
         __tracebackhide__ = True

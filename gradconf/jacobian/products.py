@@ -12,7 +12,7 @@ from torch import Tensor
 
 from gradconf.function.draws import Draws, spot
 from gradconf.function.modes import Mode, Reverse
-from gradconf.function.space import Part, is_strided, largest
+from gradconf.function.space import Part, Space, copy_of, is_strided, largest
 from gradconf.function.subject import Subject
 from gradconf.function.twin import Twin
 
@@ -51,8 +51,7 @@ class Product:
         """A dense vector and its product: in reverse mode, the very first backward pass."""
         __tracebackhide__ = True
         if isinstance(self._mode, Reverse):
-            weights, gradient = self._mode.first
-            return self.source.split(weights), pieces(self.parts, gradient)
+            return self._mode.cotangents(), self._gradients(self._subject, self._mode.opening)
         vector = self.draw()
         return vector, self.actual(vector)
 
@@ -85,12 +84,12 @@ class Product:
         numbers = used or range(len(results))
         cotangents = [vector[n].clone() for n in numbers]  # a faulty backward may write to them
         found = self._subject.pull_back([results[n] for n in numbers], cotangents)
-        return self._gradients(self._subject, found)
+        return self._new_gradients(self._subject, found)
 
     def of(self, twin: Twin, vector: Tensors) -> Tensors:
         __tracebackhide__ = True
         if self.kind == "gradient":
-            return self._gradients(twin.subject, twin.pull_back(vector))
+            return self._new_gradients(twin.subject, twin.pull_back(vector))
         return pieces(self.parts, twin.push(self.source.flatten(vector)))
 
     def entry_behind(self, twin: Twin, dense: Tensors, number: int, offset: int) -> WrongEntry:
@@ -115,28 +114,35 @@ class Product:
         row, column = (span[0], target) if self.kind == "gradient" else (target, span[0])
         return WrongEntry(row, column, *both(self.source.unit(span[0])))
 
+    def _new_gradients(self, subject: Subject, found: Sequence[Tensor | None]) -> Tensors:
+        found = subject.counted(found)
+        if subject.binding.functions:  # one may return a workspace, which its next pass overwrites
+            found = [None if each is None else copy_of(each) for each in found]
+        return self._gradients(subject, found)
+
     def _gradients(self, subject: Subject, found: Sequence[Tensor | None]) -> Tensors:
-        pairs = zip(subject.inputs.parts, found, strict=True)
-        chosen = [(part, each) for part, each in pairs if part.start in self._columns]
-        plain = [each for part, each in chosen if each is not None and _is(each, part, subject)]
-        if subject.binding.forms or len(plain) < len(chosen):
-            return pieces(self.parts, subject.flatten_gradients(found))
-        # A custom Function may return a workspace, which its next pass overwrites.
-        return [each.clone() for each in plain] if subject.binding.functions else plain
+        every = zip(subject.inputs.parts, comparable(subject.inputs, found), strict=True)
+        return [each for part, each in every if part.start in self._columns]
 
 
-def _is(tensor: Tensor, part: Part, subject: Subject) -> bool:
-    """Whether a tensor can stand for its piece of a vector as it is."""
+def comparable(space: Space, tensors: Sequence[Tensor | None]) -> Tensors:
+    """The tensors themselves if they are plain ones, and otherwise their pieces of a vector."""
+    pairs = zip(space.parts, tensors, strict=True)
+    plain = [each for part, each in pairs if each is not None and _is_plain(each, part, space)]
+    return plain if len(plain) == len(tensors) else pieces(space.parts, space.flatten(tensors))
+
+
+def _is_plain(tensor: Tensor, part: Part, space: Space) -> bool:
     if type(tensor) is not Tensor or not is_strided(tensor) or tensor.requires_grad:
         return False
     has_arithmetic = part.dtype.itemsize > 1 and part.dtype is not torch.complex32
     is_alike = (tensor.shape, tensor.dtype) == (part.shape, part.dtype)
-    return has_arithmetic and is_alike and tensor.device == subject.inputs.device
+    return has_arithmetic and is_alike and tensor.device == space.device
 
 
 def pieces(parts: Sequence[Part], vector: Tensor) -> Tensors:
     """Each tensor in its shape, but with all the digits of the vector."""
-    wide = [part._replace(dtype=_plain(part), device=vector.device) for part in parts]
+    wide = [part._replace(dtype=_wide(part), device=vector.device) for part in parts]
     return [p.shaped(vector[p.start : p.stop]) for p in wide]
 
 
@@ -146,5 +152,5 @@ def flat(tensors: Tensors) -> Tensor:
     return torch.cat([each.reshape(-1).double() for each in real])
 
 
-def _plain(part: Part) -> torch.dtype:
+def _wide(part: Part) -> torch.dtype:
     return torch.complex128 if part.dtype.is_complex else torch.float64

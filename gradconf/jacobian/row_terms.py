@@ -36,7 +36,7 @@ class RowTerms:
         self._noise: dict[str, Tensor] = {}
 
     def find(self, error: Tensor, own: Tensor, noise: Tensor | None) -> RowTerm | None:
-        """`own` is the norm of each row's rounding, and `noise` what is measured in each element."""
+        """`own` is the norm of each row's rounding, and `noise` each element's measured one."""
         least, found = _LEAST * own, []
         if noise is not None:
             least.masked_fill_(vector_norm(noise, dim=-1) > _CALM * own, torch.inf)

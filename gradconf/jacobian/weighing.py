@@ -15,7 +15,7 @@ from gradconf.function.subject import Subject
 from gradconf.function.twin import Twin
 from gradconf.jacobian.agreement import Agreement, rms
 from gradconf.jacobian.measuring import Measuring, Open
-from gradconf.jacobian.products import Kind, WrongEntry, pieces
+from gradconf.jacobian.products import Kind, WrongEntry, comparable
 from gradconf.jacobian.row_terms import SHORTEST, RowTerms
 from gradconf.oracles.rounding import EXACT, Grade, Inside, grade_of, inside
 
@@ -133,7 +133,9 @@ class Weighing:
         found = {part.path: twin.binding.values(slot).to(twin.inputs.device, torch.float64)}
         outputs = subject.outputs.parts
         for each in [e for e in outputs if (e.shape, e.dtype) == (part.shape, part.dtype)][:1]:
-            found[each.path] = pieces([each], twin.value)[0]
+            found[each.path] = comparable(twin.outputs, twin.values_at_start)[
+                outputs.index(each)
+            ].double()
         return found
 
     def _doubt(self, kind: Kind, agreement: Agreement, grade: Grade) -> Why | None:
