@@ -1,13 +1,15 @@
 """Comparing a mode's derivatives with their oracle: the checks' way into the engine."""
 
 from collections.abc import Callable
+from math import inf
 from typing import Any
 
 from gradconf.config.fields import Settings
 from gradconf.explain.messages import explain, too_large
-from gradconf.failure import CheckFailed, GradcheckError, failure
+from gradconf.failure import CheckFailed, CheckOverflowed, GradcheckError, failure
 from gradconf.function.modes import Mode, Reverse, require_repeatable_values
 from gradconf.function.once import once
+from gradconf.function.space import largest
 from gradconf.function.subject import Subject
 from gradconf.function.upstream import as_plain_call, torch_gradcheck
 from gradconf.jacobian.comparison import Comparison, Limits
@@ -108,7 +110,9 @@ class Derivatives:
                 self.require_right(mode, columns)
             except CheckFailed as error:
                 # An infinite slope leaves a NaN even for a grad_output of zero, and that is no bug.
-                if error.cause in ("wrong_gradient", "wrong_output") or error.is_overflow:
+                is_finite = largest(self._subject.value) < inf
+                is_infinite = isinstance(error, CheckOverflowed) or not is_finite
+                if error.cause in ("wrong_gradient", "wrong_output") or is_infinite:
                     raise
             return
         jacobian = self._jacobian(mode, columns)

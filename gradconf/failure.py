@@ -31,7 +31,6 @@ class CheckFailed(GradcheckError):
     region: tuple[slice, ...] | None = None  # bounds the elements at fault, where that is known
     operator: str | None = None  # what an `unsupported` error blames, where that is known
     culprit: str | None = None  # what inside the function is to blame, with its file and line
-    is_overflow: bool = False  # a `precision` failure where the true values exceed the dtype
 
     def __init__(self, cause: Cause, text: str, **fields: Any) -> None:
         super().__init__(text)
@@ -48,6 +47,10 @@ class CheckFailed(GradcheckError):
 
 class CheckNotImplemented(CheckFailed, NotImplementedError):
     """An `unsupported` failure where torch raises `NotImplementedError`."""
+
+
+class CheckOverflowed(CheckFailed):
+    """A `precision` failure where the true values exceed the range of the dtype."""
 
 
 def failure(cause: Cause, headline: str, *details: str, **fields: Any) -> CheckFailed:

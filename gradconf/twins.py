@@ -4,6 +4,7 @@ function's own version in a wider dtype.
 
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
+from functools import cache
 
 import torch
 
@@ -26,6 +27,7 @@ from gradconf.oracles.reference import Reference, lost_output
 UNDECIDED = ("precision", "too_large")
 # Of the largest element of a gradient: a smooth one moves less within a rounding of the inputs.
 _JUMP = 0.05
+_MANY = 2**16  # inputs, among which tracing each tie takes far longer than two passes to find any
 
 
 class Twins:
@@ -75,7 +77,7 @@ class Twins:
         for dtype in wider_dtypes(self._subject):
             try:
                 with ExitStack() as undo:
-                    self._by_dtype(dtype, mode, columns, undo)
+                    failed = self._by_dtype(dtype, mode, columns, undo)
             except Refused as refusal:
                 undecided = undecided or mismatches.no_wider_version(self._subject, dtype, refusal)
             except CheckFailed as error:
@@ -84,6 +86,8 @@ class Twins:
                 # A version that ran says more than one that did not.
                 undecided = error if undecided is None or undecided.__cause__ else undecided
             else:
+                if failed:
+                    raise failed
                 self._note("a wider dtype", before, None)
                 return
         assert undecided is not None
@@ -97,8 +101,13 @@ class Twins:
                 return question(self._wider(dtype, undo).subject)
         return None
 
-    def _by_dtype(self, dtype: torch.dtype, mode: Mode, columns: range, undo: ExitStack) -> None:
-        """The wider version speaks for the function only as far as the two agree."""
+    def _by_dtype(
+        self, dtype: torch.dtype, mode: Mode, columns: range, undo: ExitStack
+    ) -> CheckFailed | None:
+        """The wider version speaks for the function only as far as the two agree.
+
+        Returns how they differ if that version is right, so that no other need be tried.
+        """
         __tracebackhide__ = True
         name = f"its {mismatches.dtype_name(dtype)} version"
         twin = self._wider(dtype, undo)
@@ -126,8 +135,7 @@ class Twins:
                 advice = " With reference=, none are needed." * (error.cause in UNDECIDED)
                 error.text += f"\n  Found with finite differences of {name}.{advice}"
                 raise
-        if found is not None:
-            raise mismatches.mismatch_failure(found, self._subject, name)
+        return None if found is None else mismatches.mismatch_failure(found, self._subject, name)
 
     def _require_right(
         self, twin: Twin, dtype: torch.dtype, mode: Mode, columns: range, undo: ExitStack
@@ -141,16 +149,25 @@ class Twins:
             with refusing(CheckFailed):
                 self._by_differences(subject, own, columns)
 
-        try:
-            check(twin.subject)
-        except CheckFailed as error:
-            # Half precision has so few numbers that ties are the rule in any random input.
-            if error.cause not in ("kink", "wrong_gradient") or self._subject.dtype.itemsize > 2:
-                raise
-            untied = self._wider(dtype, undo, 1)
-            if error.cause != "kink" and not _jumps(mode, untied, self._wider(dtype, undo, -1)):
-                raise
-            check(untied.subject)
+        @cache
+        def untied() -> Twin:
+            return self._wider(dtype, undo, 1)
+
+        def jumps() -> bool:
+            return _jumps(mode, untied(), self._wider(dtype, undo, -1))
+
+        # Half precision has so few numbers that ties are the rule in any random input.
+        is_half = self._subject.dtype.itemsize <= 2
+        if not (is_half and self._subject.inputs.size > _MANY and jumps()):
+            try:
+                return check(twin.subject)
+            except CheckFailed as error:
+                is_tied = is_half and (
+                    error.cause == "kink" or (error.cause == "wrong_gradient" and jumps())
+                )
+                if not is_tied:
+                    raise
+        return check(untied().subject)
 
     def _wider(self, dtype: torch.dtype, undo: ExitStack, untied: int = 0) -> Twin:
         __tracebackhide__ = True

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from gradconf.explain import regions
-from gradconf.failure import CheckFailed, element, failure
+from gradconf.failure import CheckFailed, CheckOverflowed, element, failure
 from gradconf.function.space import unravel
 from gradconf.function.subject import Subject
 from gradconf.function.unsupported import summary
@@ -36,7 +36,7 @@ def mismatch_failure(found: Mismatch, subject: Subject, truth: str) -> CheckFail
             advice = "Choose inputs inside the domain, or mend the reference."
         case "overflow":
             headline = f"{what} cannot be judged, since the true values overflow {own}"
-            advice, fields["is_overflow"] = "Scale the inputs down.", True
+            return CheckOverflowed("precision", f"{headline}\n  Scale the inputs down.", **fields)
         case "cast":
             headline = f"{what} agrees with {truth} only to half precision"
             advice = "The function casts to it. If that is meant, give the reference that cast too."

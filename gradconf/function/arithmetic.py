@@ -3,6 +3,8 @@
 import sys
 from collections.abc import Callable, Mapping
 from contextlib import suppress
+from functools import cache
+from math import inf
 from types import FrameType
 from typing import Any, NamedTuple
 
@@ -18,11 +20,40 @@ HALVES = (torch.float16, torch.bfloat16)
 _WIDENED = (*HALVES, torch.float32, torch.complex32, torch.complex64)
 # Samplers that take their dtype from a tensor, and draw other numbers in another dtype.
 _SAMPLERS = frozenset(("rand_like", "randn_like", "uniform_", "normal_", "exponential_"))
+_CONTAINERS = (list, tuple, dict)
 _DOUBLE_BITS = 53
+CHUNK = 2**16  # elements that stay in the cache; a temporary of millions costs page faults too
 
 
 def widened(dtype: torch.dtype, wide: torch.dtype) -> torch.dtype:
-    return torch.promote_types(dtype, wide) if dtype in _WIDENED else dtype
+    return _wider(wide).get(dtype, dtype)
+
+
+@cache
+def _wider(wide: torch.dtype) -> dict[torch.dtype, torch.dtype]:
+    pairs = ((each, torch.promote_types(each, wide)) for each in _WIDENED)
+    return {dtype: wider for dtype, wider in pairs if wider is not dtype}
+
+
+class _Operator(NamedTuple):
+    name: str
+    is_view: bool
+    writes: bool
+    positions: frozenset[int]  # of the arguments that are not widened
+    names: frozenset[str]  # of the same
+
+
+@cache
+def _read(func: Any) -> _Operator:
+    """Once for each operator, since reading its schema takes longer than running it."""
+    arguments = func._schema.arguments
+    written = {each.name for each in arguments if each.alias_info is not None}
+    # What is written on the side, as running statistics are, may as well be a copy.
+    kept = written - {each.name for each in arguments[1:] if not each.kwarg_only}
+    kept |= {"dtype"} if torch.Tag.nondeterministic_seeded in func.tags else set()
+    positions = frozenset(n for n, each in enumerate(arguments) if each.name in kept)
+    name = func.overloadpacket.__name__
+    return _Operator(name, func.is_view, bool(written), positions, frozenset(kept))
 
 
 class Grid(NamedTuple):
@@ -40,23 +71,25 @@ class Grid(NamedTuple):
     def rounded(self, tensor: Tensor) -> Tensor:
         if tensor.is_complex():
             return torch.complex(self.rounded(tensor.real), self.rounded(tensor.imag))
-        found = self._nearest(tensor.double() * self.stretch) / self.stretch
-        return found.to(tensor.dtype).where(found.isfinite(), tensor)
+        found = self._nearest(tensor.double() * self.stretch).div_(self.stretch)
+        return found.to(tensor.dtype).where(found.abs() < inf, tensor)
 
     def round_inexact(self, tensor: Tensor) -> None:
         """What the format holds exactly stays, as masks, counts and small constants do."""
-        found = self.rounded(tensor) * (1 - self.loss)
-        if not tensor.is_complex():
-            found = tensor.where(self._nearest(tensor.double()) == tensor, found)
-        tensor.copy_(found)
+        is_large = tensor.numel() > CHUNK and tensor.is_contiguous()
+        for piece in tensor.view(-1).split(CHUNK) if is_large else [tensor]:
+            found = self.rounded(piece).mul_(1 - self.loss)
+            if not piece.is_complex():
+                found = piece.where(self._nearest(piece.double()) == piece, found)
+            piece.copy_(found)
 
     def _nearest(self, values: Tensor) -> Tensor:
         lifted = values * (2.0 ** (_DOUBLE_BITS - self.bits) + 1)  # Veltkamp's splitting
-        nearest = lifted - (lifted - values)
+        nearest = lifted.sub_(lifted - values)
         if not self.tiny:
             return nearest
         spacing = self.tiny * 2.0 ** (1 - self.bits)
-        return nearest.where(values.abs() >= self.tiny, (values / spacing).round_() * spacing)
+        return nearest.where(values.abs() >= self.tiny, (values / spacing).round_().mul_(spacing))
 
 
 class Widening(TorchDispatchMode):
@@ -71,45 +104,41 @@ class Widening(TorchDispatchMode):
     ) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self._wide, self._own, self._grid, self._operators = wide, own, grid, operators
+        self._wider = _wider(wide)
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
         return False  # or the first operation would import the compiler, which takes seconds
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs, name = kwargs or {}, func.overloadpacket.__name__
-        if func.is_view or (name == "_to_copy" and _is_autograds(sys._getframe(1))):
+        kwargs, (name, is_view, writes, positions, names) = kwargs or {}, _read(func)
+        if is_view or (name == "_to_copy" and _is_autograds(sys._getframe(1))):
             return func(*args, **kwargs)  # autograd insists on a captured leaf's own dtype
         if name in _SAMPLERS and args[0].dtype == self._wide:
             drawn = func(args[0].to(self._own.to_real()), *args[1:], **kwargs)
             return args[0].copy_(drawn) if name.endswith("_") else self._widen(drawn)
-        schema = func._schema
-        written = {each.name for each in schema.arguments if each.alias_info is not None}
-        # What is written on the side, as running statistics are, may as well be a copy.
-        kept = written - {each.name for each in schema.arguments[1 : len(args)]}
-        kept |= {"dtype"} if torch.Tag.nondeterministic_seeded in func.tags else set()
-        args = [
-            each if declared.name in kept else mapped(self._widen, each)
-            for declared, each in zip(schema.arguments, args, strict=False)
-        ]
-        kwargs = {k: each if k in kept else mapped(self._widen, each) for k, each in kwargs.items()}
-        if self._operators and not written and func.namespace == "aten":
+        if name in ("rand", "randn") and kwargs.get("dtype") is torch.float64 is self._wide:
+            kwargs = kwargs | {"dtype": self._own.to_real()}  # it was most likely an input's
+        args = [each if n in positions else self._widen(each) for n, each in enumerate(args)]
+        if kwargs:
+            kwargs = {k: each if k in names else self._widen(each) for k, each in kwargs.items()}
+        if self._operators and not writes and func.namespace == "aten":
             with suppress(RuntimeError):  # it has no kernel for that dtype
-                return mapped(self._widen, func(*mapped(self._narrow, args), **kwargs))
+                return self._widen(func(*mapped(self._narrow, args), **kwargs))
         result = func(*args, **kwargs)
-        result = result if written else mapped(self._widen, result)
-        if self._grid is None:
-            return result
-        return mapped(lambda each: self._round(each, bool(written)), result)
+        result = result if writes else self._widen(result)
+        return result if self._grid is None else mapped(lambda e: self._round(e, writes), result)
 
     def _widen(self, given: Any) -> Any:
-        if isinstance(given, torch.dtype):
-            return widened(given, self._wide)
-        if isinstance(given, Tensor) and (dtype := widened(given.dtype, self._wide)) != given.dtype:
+        if isinstance(given, Tensor):
+            if (dtype := self._wider.get(given.dtype)) is None:
+                return given
             if given._is_zerotensor():
                 return torch.zeros(given.shape, dtype=dtype, device=given.device)
             return given.to(dtype)
-        return given
+        if type(given) in (list, tuple):
+            return type(given)(map(self._widen, given))
+        return self._wider.get(given, given) if type(given) is torch.dtype else given
 
     def _narrow(self, given: Any) -> Any:
         is_wide = isinstance(given, Tensor) and given.dtype == self._wide
@@ -135,6 +164,8 @@ class Widening(TorchDispatchMode):
 class Substituting(TorchFunctionMode):
     """Operations get other tensors in the place of those with these ids, which a closure holds."""
 
+    was_needed = False
+
     def __init__(self, substitutes: Mapping[int, Tensor]) -> None:
         super().__init__()
         self._substitutes = substitutes
@@ -142,8 +173,13 @@ class Substituting(TorchFunctionMode):
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
-        args, kwargs = mapped(lambda e: self._substitutes.get(id(e), e), (args, kwargs or {}))
-        return func(*args, **kwargs)
+        change = self._substitute
+        args = [mapped(change, e) if type(e) in _CONTAINERS else change(e) for e in args]
+        return func(*args, **mapped(change, kwargs)) if kwargs else func(*args)
+
+    def _substitute(self, given: Any) -> Any:
+        self.was_needed |= id(given) in self._substitutes
+        return self._substitutes.get(id(given), given)
 
 
 def mapped(change: Callable[[Any], Any], given: Any) -> Any:

@@ -66,6 +66,7 @@ class TwinBinding(Binding):
         self.unpaired: dict[str, Tensor] = {}  # those that have a history here, with it
         self.reached: list[int] | None = None  # the variables that the outputs depend on
         self._original, self._func = original, func
+        self._may_hold_originals = wide is not None  # as a closure does; the first call tells
         self._partners = partners_in(func, source)
         self._zero = torch.zeros((), dtype=torch.float16, device="cpu", requires_grad=True)
         # The function itself keeps its layouts, on which it may branch or rely.
@@ -111,8 +112,12 @@ class TwinBinding(Binding):
 
         def func(*arguments: Any, **kwargs: Any) -> Any:
             __tracebackhide__ = True
-            with Substituting(substitutes) if self.wide else nullcontext():
+            if not self._may_hold_originals:
                 return self._func(*arguments, **kwargs)
+            with Substituting(substitutes) as mode:
+                found = self._func(*arguments, **kwargs)
+            self._may_hold_originals = self.reached is not None or mode.was_needed
+            return found
 
         usual, source.func = source.func, func
         try:

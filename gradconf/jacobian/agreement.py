@@ -7,12 +7,12 @@ import torch
 from torch import Tensor
 from torch.linalg import vector_norm
 
+from gradconf.function.arithmetic import CHUNK
 from gradconf.function.once import once
 from gradconf.function.space import alike, largest
 from gradconf.jacobian.row_terms import RowTerm, RowTerms
 from gradconf.oracles.rounding import Grade
 
-_CHUNK = 2**16  # elements that stay in the cache
 # A single error is this many times its measured size about once in a million, at the default
 # factor. Over n equal elements the margin falls as 1 / sqrt(n).
 _SINGLE = 4
@@ -68,8 +68,8 @@ class Agreement:
         factor = _COMMON * self.factor
         share, floor = factor * self.grade.relative, factor * self._floor(self.size, 1)
         pairs = [(self._given, self._true)]
-        if self._true.numel() > _CHUNK:
-            pairs = [*zip(*(each.reshape(-1).split(_CHUNK) for each in pairs[0]), strict=True)]
+        if self._true.numel() > CHUNK:
+            pairs = [*zip(*(each.reshape(-1).split(CHUNK) for each in pairs[0]), strict=True)]
         return all(
             float((given - true.to(self._wide)).abs().sub_(true.abs(), alpha=share).max()) <= floor
             for given, true in pairs

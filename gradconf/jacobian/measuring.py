@@ -42,6 +42,10 @@ class Measuring(NamedTuple):
                 each.allow_for(found[number])
                 each.accept(found[number])
             yield
+        elif found := self.with_narrow_operators():
+            for number, each in open_.items():
+                each.allow_for_operators(found[number])
+            yield
         for run, grid in enumerate(grade.grids(_RUNS), 1):
             with suppress(Refused):  # as at the edge of a domain
                 found = self._on(grid)
@@ -60,13 +64,9 @@ class Measuring(NamedTuple):
                 far, near = (self._bends(open_, grid, side) for side in (1, 1 / NEARER))
                 for number, each in open_.items():
                     each.allow_for_jumps(far[number], near[number])
-        yield
+            yield
         if self.eager is not None and grade.bits >= SINGLE.bits:
             self._measure_the_function(open_)
-            yield
-        elif found := self.with_narrow_operators():
-            for number, each in open_.items():
-                each.allow_for_operators(found[number])
             yield
 
     def with_narrow_operators(self) -> Sequence[Tensor]:

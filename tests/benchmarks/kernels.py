@@ -125,10 +125,10 @@ def kernel_cost():
 
 
 def _measured(name, checked):
-    """In a process of its own, whose peak memory is that of this work alone."""
+    """In a process of its own, whose peak memory is that of this work alone. The best of 5."""
     code = f"from {__name__} import _cost; _cost({name!r}, {checked})"
-    printed = subprocess.run([sys.executable, "-c", code], capture_output=True, check=True).stdout
-    return [float(each) for each in printed.split()]
+    runs = [subprocess.check_output([sys.executable, "-c", code]).split() for _ in range(5)]
+    return min([float(each) for each in printed] for printed in runs)
 
 
 def _cost(name, checked):
@@ -146,7 +146,8 @@ def _cost(name, checked):
     ]
     inputs[1].requires_grad_(name != "distillation")
     grad = torch.randn(() if name == "distillation" else inputs[0].shape, dtype=torch.bfloat16)
-    gradcheck(torch.sin, torch.ones(3, requires_grad=True), reference=torch.sin)  # imports
+    few = [torch.ones(3, requires_grad=True)]  # for the imports that either side makes at first
+    gradcheck(torch.sin, few, reference=torch.sin), _run(torch.sin, few, torch.ones(3))
     before, started = _peak(), time.process_time()
     if checked:
         gradcheck(kernel, inputs, reference=reference)
