@@ -1,14 +1,56 @@
 """Gradients stay right when only some inputs require one."""
 
 from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
 
 from gradconf.call import Call
+from gradconf.failure import CheckFailed, failure
+from gradconf.function.attempts import attempt, overriding
 from gradconf.function.unsupported import FROZEN, asking_for
 from gradconf.groups import groups, is_few, listed, narrowing
+from gradconf.oracles.casts import uncompiled
 from gradconf.trials import without_faint_changes
 
 
 def run(call: Call) -> None:
+    __tracebackhide__ = True
+    try:
+        _freeze_in_turn(call)
+    except CheckFailed as error:
+        if error.cause != "wrong_output" or attempt(_takes_gradients, call) is not True:
+            raise
+        raise failure(
+            "unsupported",
+            "the function takes gradients itself, so its output depends on which inputs need one",
+            error.text.partition("\n")[0],
+        ) from None
+
+
+class _Listener(TorchFunctionMode):
+    has_heard = False
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        self.has_heard |= func in (torch.autograd.grad, torch.autograd.backward, Tensor.backward)
+        return func(*args, **kwargs or {})
+
+
+def _takes_gradients(call: Call) -> bool:
+    func, listener = call.binding.func, _Listener()
+
+    def overheard(*args: Any, **kwargs: Any) -> Any:
+        with uncompiled(), listener:
+            return func(*args, **kwargs)
+
+    with overriding(call.binding, "func", overheard):
+        call.binding.call(call.binding.tensors)
+    return listener.has_heard
+
+
+def _freeze_in_turn(call: Call) -> None:
     """Freeze each input, then all but each one. Of many, freeze groups."""
     __tracebackhide__ = True
     slots = call.binding.variables

@@ -15,6 +15,7 @@ from gradconf.failure import failure
 from gradconf.function.attempts import attempt
 from gradconf.function.binding import copies_of
 from gradconf.function.cycles import held_outputs, leak
+from gradconf.function.effort import RunawayError
 from gradconf.function.layouts import copy_with_strides, overlaps_itself
 from gradconf.function.space import is_float, is_strided
 from gradconf.function.state import same_values
@@ -24,6 +25,8 @@ from gradconf.trials import advising, raising
 
 _NO_HOOKS = "saved tensor hooks"  # in torch.func's refusal, which is no fault of the function
 _LAST = 2  # rrelu saves its noise and then its input, both before it runs
+# A checkpoint runs forward again for each gradient that is taken, and a solver takes hundreds.
+_MOST_RUNS = 16
 
 
 def run(call: Call) -> None:
@@ -101,11 +104,23 @@ def _under_a_checkpoint(call: Call) -> None:
         "ctx.saved_tensors once, and save only tensors that are complete.",
     )
 
+    runs = 0
+    was_reentered = False
+
+    def counted(given: list[Tensor]) -> list[Tensor]:
+        nonlocal runs
+        if (runs := runs + 1) > _MOST_RUNS:
+            raise RunawayError
+        return subject.run(given)
+
     def run_by(caller: Callable[..., list[Tensor]]) -> Run:
+        nonlocal runs, was_reentered
         # Torch 2.4 drops the hooks of a leaf that a custom Function saves inside a checkpoint.
         hooked = [slot for slot in _editable(call) if tensors[slot]._backward_hooks]
         given = subject.substituting({slot: copies_of([tensors[slot]])[0] for slot in hooked})
-        results = caller(lambda *_: subject.run(given), *given)
+        runs = 0
+        results = caller(lambda *_: counted(given), *given)
+        was_reentered = runs > 1
         value = subject.outputs.flatten(results)
         return Run(value, subject.gradient_at(tensors, results, call.cotangents()))
 
@@ -116,11 +131,13 @@ def _under_a_checkpoint(call: Call) -> None:
     with filling() if is_unmoved else nullcontext():
         outcome = attempt(run_by, partial(checkpoint, use_reentrant=False))
     if not isinstance(outcome, Exception):
-        with advising(*advice):
-            call.require_same_run(outcome, when)
+        # A forward that takes gradients is run again in its own midst, which may upset its state.
+        if not was_reentered:
+            with advising(*advice):
+                call.require_same_run(outcome, when)
         return
     clear_frames(outcome.__traceback__)  # in torch 2.4 they keep the checkpoint's hooks active
-    if _NO_HOOKS not in str(outcome):
+    if runs <= _MOST_RUNS and _NO_HOOKS not in str(outcome):
         raise raising(f"the function raises {when}", outcome, *advice)
 
 

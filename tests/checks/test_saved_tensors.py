@@ -7,7 +7,7 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from gradconf import gradcheck, gradgradcheck
+from gradconf import gradcheck, gradgradcheck, report
 from gradconf.function.unwritten import filling
 from tests.checks.helpers import alone, function, in_each_dtype, rejected
 from tests.functions import failure_of, leaf, sine
@@ -117,3 +117,27 @@ def test_right_functions_that_look_suspicious():
     transformed = torch.func.grad(lambda x: x.sin().sum())
     for func in (Remembering(), force, transformed, partial(nn.functional.dropout, p=0.5)):
         assert gradcheck(func, leaf(5), check_saved_tensors=True)
+
+
+def test_a_checkpoint_does_not_rerun_a_solver_for_each_of_its_steps():
+    def descent(x):
+        for _ in range(100):
+            x = x - 0.01 * torch.autograd.grad(x.cosh().sum(), x, create_graph=True)[0]
+        return x
+
+    row = report(descent, leaf(2), check_saved_tensors=True)["saved_tensors"]
+    assert row.outcome == "passed" and row.evaluations < 30
+
+
+def test_a_forward_that_a_checkpoint_would_enter_twice_is_not_accused():
+    depth = []
+
+    def force(x):
+        depth.append(0)
+        try:
+            energy = (len(depth) * x).sin().sum()
+            return torch.autograd.grad(energy, x, create_graph=True)[0]
+        finally:
+            depth.pop()
+
+    assert report(force, leaf(2), check_saved_tensors=True).passed
