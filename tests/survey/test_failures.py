@@ -127,3 +127,9 @@ def test_a_survey_that_meets_no_check_names_adoption(suite):
     suite("\n    def test(): pass", "--gradconf-survey").stdout.fnmatch_lines(
         ["*--gradconf-adopt*"]
     )
+
+
+def test_nothing_runs_into_the_table_of_a_quiet_run(suite, write):
+    write("conftest.py", "")
+    survey = suite(OLD_SUITE, "-q", "--gradconf-adopt", "--gradconf-survey", "-k", "right")
+    assert tomllib.loads(section(survey, TABLE))["tool"]["gradconf"]["strict"]

@@ -95,7 +95,8 @@ class Summary:
         elif sentence := self._ungoverned():
             sections.append(("gradconf", [sentence]))
         if self._config.option.gradconf_survey:
-            sections += self._survey()
+            # Under -q, pytest's last line has no rule of its own, and would be pasted as TOML.
+            sections += [*self._survey(), ("end of the gradconf survey", ())]
         for title, lines in sections:
             terminalreporter.section(title)
             for line in lines:
