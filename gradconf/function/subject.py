@@ -125,17 +125,16 @@ class Subject:
         direction: Tensor,
         steps: Sequence[float],
         watcher: Watcher | None = None,
-        less: Tensor | None = None,
+        keep: Callable[[Tensor], Tensor] = Tensor.clone,
     ) -> list[Tensor]:
         """The values at `point + step * direction`. NaN where the function refuses a point.
 
-        The first evaluation runs inside `watcher`. `less` is taken away from each value.
+        The first evaluation runs inside `watcher`. `keep` copies what is wanted of a value.
         """
         __tracebackhide__ = True
         pieces, self._watcher = self.inputs.split(direction), watcher
         try:
-            values = (self._value_at(direction, pieces, step) for step in steps)
-            return [each.clone() if less is None else each - less for each in values]
+            return [keep(self._value_at(direction, pieces, step)) for step in steps]
         finally:
             for slot in self.binding.variables:
                 if kept := self.binding.kept.get(slot):

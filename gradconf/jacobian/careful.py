@@ -309,6 +309,9 @@ class CarefulProbes:
             self.unexplained |= not is_tolerable
             return None
         self._searches += 1
+        if not is_tolerable and (found := self._search.by_guessing(probe, residual.rows, line)):
+            self._note(found)
+            return None
         row = self._search.row_of(probe, residual.rows)
         if isinstance(row, Verdict):
             self._note(row)

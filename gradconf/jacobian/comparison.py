@@ -135,7 +135,7 @@ class Comparison:
             or (allowance := self._allowance(jacobian)) is None
         ):
             return None
-        again = QuickProbes(self._differences, self._tolerance, self._columns, allowance)
+        again = self._quick.within(allowance)
         return "probes within the tolerance" if again.prove(jacobian, budget) else None
 
     def _allowance(self, jacobian: Jacobian) -> Allowance | None:

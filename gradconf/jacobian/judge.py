@@ -13,7 +13,15 @@ from gradconf.jacobian.modes import Jacobian
 from gradconf.jacobian.sizes import Sizes
 from gradconf.jacobian.tolerance import FAINT, OWN_ROUNDING, Size, Tolerance
 from gradconf.jacobian.verdict import Entry, Shown, Verdict
-from gradconf.oracles.ladder import RUNG, Measured, fixed_aim, measure, over_the_stairs, stair_width
+from gradconf.oracles.ladder import (
+    RUNG,
+    Measured,
+    fixed_aim,
+    keeps_its_slope,
+    measure,
+    over_the_stairs,
+    stair_width,
+)
 from gradconf.oracles.line import Line
 from gradconf.oracles.precision import MARGIN, TORCH_STEP
 from gradconf.oracles.stencils import BOTH_SIDES, ONE_SIDE, Estimate
@@ -45,6 +53,7 @@ class Judge:
         self._tolerance = tolerance
         self._sizes = sizes
         self._lines: dict[tuple[int, int], Line] = {}
+        self._rows: Tensor | None = None  # that the lines are for
         self.used_noise = False  # some entry passed only because its error was allowed for
 
     def entry(self, row: int, column: int) -> Verdict | None:
@@ -81,9 +90,9 @@ class Judge:
                 doubted = ~self._match(given, found, numbers, width, atol)
             for first in doubted.any(0).view(-1, width).any(1).nonzero()[:, 0].mul(width).tolist():
                 element = slice(first, first + width)
-                self._lines.clear()
                 for chunk in numbers[doubted[:, element].any(1)].split(_MOST_ROWS):
                     whole = torch.cat([chunk, outputs.partners[chunk]]).unique()
+                    self._lines, self._rows = {}, whole
                     block = given[whole - span.start, element]
                     if verdict := self._settle(_Doubt(whole, columns[element], block, size, atol)):
                         yield verdict
@@ -180,7 +189,7 @@ class Judge:
             differences = self._differences
             direction = self._subject.inputs.unit(column).mul_(self._scale(column) * (side or 1))
             stencil = ONE_SIDE if side else BOTH_SIDES
-            self._lines[column, side] = Line(differences, direction, stencil)
+            self._lines[column, side] = Line(differences, direction, stencil, only=self._rows)
         return self._lines[column, side]
 
     def _scale(self, column: int) -> float:
@@ -246,14 +255,17 @@ class Judge:
             )
             given, line = float(doubt.analytical[row, offset]), self._line(column, side)
             distance = abs(given - float(best.slope[row, offset]))
-            lines = [self._line(column, each) for each in (0, -1, 1)]
-            errors = [float(each.window(each.first, doubt.rows[row, None]).error) for each in lines]
-            is_clean = max(errors) / self._scale(column) < distance * _AIM**3
-            # Stairs in step with the nodes look clean too, but shift a slope only a little.
-            is_clean &= distance > abs(given) / MARGIN**2
-            for share in () if is_clean or distance == inf else _OTHER_STEPS:
+            others = [
+                Line(self._differences, n * line.direction, line.stencil, only=doubt.rows)
+                for n in _OTHER_STEPS
+            ]
+            # Stairs in step with the nodes look clean too, but not at other steps.
+            lines = (*(self._line(column, each) for each in (0, -1, 1)), others[0])
+            errors = (float(each.window(each.first, doubt.rows[row, None]).error) for each in lines)
+            if distance == inf or all(e / self._scale(column) < distance * _AIM**3 for e in errors):
+                continue
+            for share, other in zip(_OTHER_STEPS, others, strict=True):
                 scale = share * self._scale(column) * (side or 1)
-                other = Line(self._differences, share * line.direction, line.stencil)
                 slope, error = map(
                     float, measure(other, fixed_aim(0), doubt.rows[row, None]).estimate
                 )
@@ -277,6 +289,9 @@ class Judge:
                     best.error[row, offset, None] * abs(scale),
                 )
                 distance = float(self._distance(doubt, best)[row, offset]) * abs(scale)
+                is_widest = line.widest == lines[side].widest
+                if is_widest and keeps_its_slope(line, doubt.rows[row, None], near, distance):
+                    break
                 if found := over_the_stairs(line, doubt.rows[row, None], near, distance):
                     best.slope[row, offset] = found.slope[0] / scale
                     best.error[row, offset] = found.error[0] / abs(scale)

@@ -6,6 +6,7 @@ from math import inf, isnan
 import torch
 from torch import Tensor
 
+from gradconf.jacobian.homing import ZOOM, home_in
 from gradconf.jacobian.judge import Judge
 from gradconf.jacobian.linearity import disagreement
 from gradconf.jacobian.modes import Jacobian, Probe
@@ -31,6 +32,17 @@ class Search:
         self._tolerance = tolerance
         self._sizes = sizes
         self.judge = Judge(jacobian, tolerance, sizes)
+
+    def by_guessing(self, probe: Probe, rows: Tensor, line: Line) -> Verdict | None:
+        """A wrong entry of a large Jacobian, if a few passes lead to one."""
+        __tracebackhide__ = True
+        subject = self._jacobian.subject
+        if max(subject.inputs.size, subject.outputs.size) <= ZOOM:
+            return None
+        row = self._guess_row(probe, rows)
+        column = None if row is None else self._guess_column(row, line, probe)
+        found = None if row is None or column is None else self.judge.entry(row, column)
+        return found if found and found.is_bug else None
 
     def row_of(self, probe: Probe, rows: Tensor) -> int | Verdict:
         """The row that a residual leads to, unless its halves do not add up to it."""
@@ -67,11 +79,11 @@ class Search:
         most = _SHARPNESS * rounding / self._differences.precision.dense_reach
 
         def gauge(positions: Tensor) -> tuple[float, float]:
-            part = _part_of(line, positions)
+            part = _part_of(line, positions, rows)
             analytical = along(part.direction)
             if not abs(residual) < inf:  # only autograd's NaN is sought
                 return (0.0 if abs(analytical) < inf else inf), 0.0
-            found, noise = map(float, part.glance(part.first, rows))
+            found, noise = map(float, part.glance(line.first, rows))
             if not noise <= abs(residual) / _SHARPNESS:
                 found, noise = map(float, self._measure(part, row, aim))
             return (analytical - found, min(noise, most)) if noise < inf else (0.0, 0.0)
@@ -79,7 +91,7 @@ class Search:
         input, box, positions = self._narrow(line, gauge, residual)
         if len(positions) == 1:
             return self.judge.entry(row, int(positions[0]))
-        return self._judge_region(row, input, box, _part_of(line, positions), along)
+        return self._judge_region(row, input, box, _part_of(line, positions, rows), along)
 
     def at_noise(self, row: int, line: Line) -> Verdict | None:
         """Judge the input that makes a row's slope most uncertain."""
@@ -90,9 +102,42 @@ class Search:
         reach = max(line.finest * _SHARPNESS**2, line.first / _SHARPNESS**2)
         while len(positions) > 1:
             halves = positions.chunk(2)
-            errors = [_part_of(line, each).glance(min(reach, line.first), rows) for each in halves]
+            errors = [
+                _part_of(line, each, rows).glance(min(reach, line.first), rows) for each in halves
+            ]
             positions = halves[int(errors[1].error > errors[0].error)]
         return self.judge.entry(row, int(positions[0])) if len(positions) else None
+
+    def _guess_row(self, probe: Probe, rows: Tensor) -> int | None:
+        __tracebackhide__ = True
+        if (by_rows := self._jacobian.by_rows()) is None or len(rows) == 1:
+            return int(rows[0])
+        weights = probe.weights[rows].div_(probe.unit[rows]).mul_(probe.least)
+        slopes = probe.estimate.slope[rows]
+
+        def share_of(stretch: slice, factors: Tensor | None) -> float:
+            __tracebackhide__ = True
+            own = weights[stretch] if factors is None else factors.mul_(weights[stretch])
+            gradient = by_rows.apply_once(by_rows.source.zeros().index_copy_(0, rows[stretch], own))
+            return float(gradient.dot(probe.direction) - own.dot(slopes[stretch]))
+
+        found = home_in(len(rows), share_of(slice(None), None), share_of, rows.device)
+        return None if found is None else int(rows[found])
+
+    def _guess_column(self, row: int, line: Line, probe: Probe) -> int | None:
+        __tracebackhide__ = True
+        along, whole = self._jacobian.along(row), line.direction
+        rows = torch.tensor([row], device=whole.device)
+
+        def share_of(stretch: slice, factors: Tensor | None) -> float:
+            __tracebackhide__ = True
+            direction = torch.zeros_like(whole)
+            direction[stretch] = whole[stretch] if factors is None else factors.mul_(whole[stretch])
+            part = Line(self._differences, direction, line.stencil, only=rows)
+            return along(direction) - float(part.glance(line.first, rows).slope)
+
+        total = along(whole) - float(probe.estimate.slope[row])
+        return home_in(len(whole), total, share_of, whole.device)
 
     def _narrow(self, line: Line, gauge: Gauge, total: float) -> tuple[int, list[range], Tensor]:
         """Halve the inputs, then one input's dimensions, while a half stands clear of the noise."""
@@ -164,7 +209,7 @@ class Search:
         return measure(line, fixed_aim(aim), rows).estimate
 
 
-def _part_of(line: Line, positions: Tensor) -> Line:
+def _part_of(line: Line, positions: Tensor, rows: Tensor) -> Line:
     direction = torch.zeros_like(line.direction)
     direction[positions] = line.direction[positions]
-    return Line(line.differences, direction, line.stencil)
+    return Line(line.differences, direction, line.stencil, only=rows)

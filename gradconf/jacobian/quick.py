@@ -73,6 +73,7 @@ class QuickProbes:
         __tracebackhide__ = True
         testers: deque[tuple[Tester, Units]] = deque(maxlen=_KEPT)
         if not self._run(jacobian, budget, testers, []):
+            self._recent.clear()  # they take much memory, and would fail the other mode too
             return False
         cramped = self._differences.room.cramped(self._widest, self._columns)
         if cramped is None:
@@ -87,9 +88,15 @@ class QuickProbes:
         # A wrong entry is in only one of the two turns, so both may use the same weights.
         return turn._run(jacobian, MOST_PROBES, deque(maxlen=1), list(testers))
 
+    def within(self, allowance: Allowance) -> "QuickProbes":
+        """Probes that make use of the tolerance, and of what these have learnt."""
+        again = QuickProbes(self._differences, self._tolerance, self._columns, allowance)
+        again._has_jumps = self._has_jumps
+        return again
+
     def best_fit(self) -> tuple[float, Units] | None:
         """The factor by which the closest probe was off, unless only rounding was in the way."""
-        if self._closest is None or self._is_rounding:
+        if self._closest is None or self._is_rounding or self._has_jumps:
             return None
         _, analytical, numerical, units = self._closest
         return float((analytical * numerical).sum() / numerical.square().sum()), units

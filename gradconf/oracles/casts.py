@@ -89,15 +89,16 @@ def inner_rounding(subject: Subject, direction: Tensor, reach: float) -> InnerRo
     moving = [cast for cast in here.casts if cast not in there.casts]
     if not moving:
         return None
-    noise = torch.zeros_like(value)
+    noise, stair = torch.zeros_like(value), 0.0
     for stream, force in enumerate((*_SHAKES, _HARD_SHAKE)):
-        if force != _HARD_SHAKE or not noise.any():
+        if force != _HARD_SHAKE or not stair:
             moved = watched(0, CastWatcher(subject.dtype, moving, stream, force))
-            noise = noise.maximum(moved.sub_(value).abs_().nan_to_num_(0, 0, 0).div_(force))
+            moved.sub_(value).abs_().nan_to_num_(0, 0, 0)
+            noise, stair = noise.maximum(moved / force), max(stair, largest(moved))
     dtype = max((cast.dtype for cast in moving), key=_roundoff)
     # A shake that is itself rounded away leaves a row still, though the row is rounded too.
-    own = value.abs().nan_to_num_(0, 0, 0).mul_(_roundoff(dtype)).clamp_(max=largest(noise))
-    return InnerRounding(dtype, noise.maximum(own)) if noise.any() else None
+    own = value.abs().nan_to_num_(0, 0, 0).mul_(_roundoff(dtype)).clamp_(max=stair)
+    return InnerRounding(dtype, noise.maximum(own)) if stair else None
 
 
 def _is_float(dtype: torch.dtype) -> bool:

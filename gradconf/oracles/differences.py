@@ -1,7 +1,7 @@
 """The function's changes around the inputs: what all finite differences of one call share."""
 
 from collections.abc import Sequence
-from functools import cache
+from functools import cache, partial
 from math import inf, sqrt
 
 import torch
@@ -58,20 +58,18 @@ class Differences:
             outputs, [largest(outputs.of(part, self.spacing)) for part in outputs.parts]
         )
 
-    def changes(self, direction: Tensor, steps: Sequence[float]) -> list[Tensor]:
+    def changes(
+        self, direction: Tensor, steps: Sequence[float], rows: Tensor | None = None
+    ) -> list[Tensor]:
         """The values at each step less those at the inputs. NaN where the function refuses."""
         __tracebackhide__ = True
-        subject, left_out = self.subject, self.left_out
-        less = subject.value if left_out is None else subject.value.masked_fill(left_out, 0)
+        subject = self.subject
         watcher = None if self._is_watched else CastWatcher(subject.dtype)
         self._is_watched = True
-        changes = subject.around(direction, steps, watcher and watcher.watching(), less)
+        keep = partial(self._change, rows)
+        changes = subject.around(direction, steps, watcher and watcher.watching(), keep)
         if watcher and watcher.casts:
             self._measure_inner_rounding()
-        if left_out is not None:
-            for each in changes:
-                same = each == subject.value
-                each.masked_fill_(left_out, inf).masked_fill_(left_out & same, 0)
         return changes
 
     def look_for_casts(self) -> None:
@@ -103,6 +101,14 @@ class Differences:
         if dtype is not torch.float64:
             ends = torch.tensor(ends, dtype=dtype, device="cpu").tolist()
         return ahead.sub_(behind).div_(ends[0] - ends[1] if abs(at) < inf else 2 * eps)
+
+    def _change(self, rows: Tensor | None, value: Tensor) -> Tensor:
+        start, left_out = self.subject.value, self.left_out
+        if rows is not None:
+            value, start = value[rows], start[rows]
+            left_out = None if left_out is None else left_out[rows]
+        change = value - start
+        return change if left_out is None else change.masked_fill_(left_out & (value == start), 0)
 
     def _measure_inner_rounding(self) -> None:
         subject = self.subject

@@ -78,8 +78,15 @@ def over_the_stairs(line: Line, row: Tensor, near: Estimate, distance: float) ->
             if not height * line.stencil.misfit_gain * MARGIN**3 > distance * reach:
                 return None  # it is curvature or a kink that is rough
         if height and (conflict or height < _LAST_DIGITS * value):
-            return _over_many_stairs(line, row, rough)
+            return _over_many_stairs(line, row, rough, height)
     return None
+
+
+def keeps_its_slope(line: Line, row: Tensor, near: Estimate, distance: float) -> bool:
+    """Whether the widest step confirms `near`, so that no stairs can explain the `distance`."""
+    __tracebackhide__ = True
+    secant = line.rise(line.widest, row) / line.widest
+    return abs(float(secant - near.slope)) < distance / MARGIN**2
 
 
 def has_jumps(line: Line, reach: float, least: float, is_straight: bool) -> bool:
@@ -87,7 +94,7 @@ def has_jumps(line: Line, reach: float, least: float, is_straight: bool) -> bool
     __tracebackhide__ = True
     tiny = max(_UNDER_A_STAIR, line.finest)
     slope = line.changes([tiny], EVERY_ROW)[0].div_(tiny)
-    near = Estimate(slope, torch.full_like(slope, least / MARGIN))
+    near = Estimate(slope, slope.new_tensor(least / MARGIN).expand_as(slope))
     clear = _CLEAR_IF_STRAIGHT if is_straight else _CLEAR_AMONG_MANY
     return bool(len(_jumping(line, near, EVERY_ROW, reach, tiny, clear)[0]))
 
@@ -98,11 +105,15 @@ def _upward(line: Line, reach: float) -> Iterator[float]:
         yield (reach := min(reach * RUNG, line.widest))
 
 
-def _over_many_stairs(line: Line, rows: Tensor, start: float) -> Estimate:
-    """The best estimate above a reach that shows jumps, whose height may only then be known."""
+def _over_many_stairs(line: Line, rows: Tensor, start: float, height: float = 0.0) -> Estimate:
+    """The best estimate above a reach that shows jumps, whose height may only then be known.
+
+    Stairs in step with the nodes leave no misfit, so a `height` that is known counts as noise.
+    """
     __tracebackhide__ = True
     best = line.window(start, rows)
-    loudest, best = best.error * start, best._replace(error=best.error + inf)
+    loudest = (best.error * start).clamp_(min=height * line.stencil.noise_gain)
+    best = best._replace(error=best.error + inf)
     for reach in _upward(line, min(start * RUNG, line.widest)):
         window = line.window(reach, rows)
         loudest = loudest.maximum(window.error * reach)

@@ -17,22 +17,27 @@ EVERY_ROW = slice(None)
 _FEWEST_SPACINGS = 4  # a step of fewer spacings of its input is mostly rounding
 _FINEST_AT_ZERO = 2.0**-50  # zero has no spacing; this is the finest step that one has
 _KEPT_VALUES = 2**23  # of changes held for reuse; beyond it only the last window's stay
+_AT_ONCE = 2**15  # rows whose fit takes 4 MB, which stay in the processor's cache
 _SHEER = 64  # times its slopes, a function that rises so fast over a stretch has jumped
 _GROWTH = 16  # between the steps at which a slope is seen to diverge; a root's grows fourfold
 
 
 class Line:
+    """`only` lists, in order, all rows that will be asked for. Then no others are kept."""
+
     def __init__(
         self,
         differences: Differences,
         direction: Tensor,
         stencil: Stencil,
         known: dict[float, Tensor] | None = None,
+        only: Tensor | None = None,
     ) -> None:
         self.differences = differences
         self.direction = direction
         self.stencil = stencil
         self._changes = known or {}
+        self._only = only
 
     @classmethod
     def roomiest(cls, differences: Differences, direction: Tensor, reach: float) -> "Line":
@@ -68,13 +73,14 @@ class Line:
 
     def changes(self, steps: Sequence[float], rows: Rows) -> Tensor:
         __tracebackhide__ = True
-        known = self._changes
+        known, only = self._changes, self._only
         if missing := [step for step in steps if step not in known]:
-            if len(known) * self.differences.subject.outputs.size > _KEPT_VALUES:
+            if only is None and len(known) * self.differences.subject.outputs.size > _KEPT_VALUES:
                 known = self._changes = {step: known[step] for step in steps if step in known}
-            known.update(
-                zip(missing, self.differences.changes(self.direction, missing), strict=True)
-            )
+            found = self.differences.changes(self.direction, missing, only)
+            known.update(zip(missing, found, strict=True))
+        if only is not None and not isinstance(rows, slice):
+            rows = EVERY_ROW if rows is only else torch.searchsorted(only, rows)
         return torch.stack([known[step][rows] for step in steps])
 
     def forget(self) -> None:
@@ -87,9 +93,15 @@ class Line:
 
     def window(self, reach: float, rows: Rows) -> Estimate:
         __tracebackhide__ = True
-        changes = self.changes([node * reach for node in self.stencil.nodes], rows)
-        moved = changes[-1].abs().mul_(self.differences.own.roundoff)
-        return self.stencil.fit(changes, moved.add_(self.rounding(rows)), reach)
+        count = self.differences.subject.outputs.size if isinstance(rows, slice) else len(rows)
+        if count <= _AT_ONCE:
+            return self._window(reach, rows)
+        found = Estimate(self.direction.new_empty(count), self.direction.new_empty(count))
+        for start in range(0, count, _AT_ONCE):
+            own = slice(start, start + _AT_ONCE)
+            chunk = own if isinstance(rows, slice) else rows[own]
+            found.slope[own], found.error[own] = self._window(reach, chunk)
+        return found
 
     def glance(self, reach: float, rows: Rows) -> Estimate:
         """From two of a window's values. Its error takes all curvature for a kink."""
@@ -113,15 +125,22 @@ class Line:
         Past a kink or along a curve the local slope changes as much as the secant does. Only
         jumps change the secant and leave the local slope, which is measured over `tiny`, alone.
         """
-        sides, roundoff = self.stencil.sides, self.differences.own.roundoff
+        roundoff = self.differences.own.roundoff
         tiny = max(tiny, self.finest, _FEWEST_SPACINGS * roundoff * reach)
-        signs = near.slope.new_tensor(sides) / len(sides)
-        ends = signs @ self.changes([side * reach for side in sides], rows)
-        before = signs @ self.changes([side * (reach - tiny) for side in sides], rows)
-        added = ends / reach - near.slope
-        doubt = ((ends - before) / tiny - near.slope).abs_() * clear
-        doubt += MARGIN * (near.error + (self.rounding(rows) + roundoff * ends.abs()) / tiny)
-        return added.where(doubt < added.abs(), 0)
+        ends = self.rise(reach, rows)
+        added = (ends / reach).sub_(near.slope)
+        if not (added.abs() > MARGIN * near.error).any():
+            return added.zero_()
+        doubt = (
+            (ends - self.rise(reach - tiny, rows)).div_(tiny).sub_(near.slope).abs_().mul_(clear)
+        )
+        noise = ends.abs_().mul_(roundoff).add_(self.rounding(rows)).div_(tiny).add_(near.error)
+        return added.where(doubt.add_(noise, alpha=MARGIN) < added.abs(), 0)
+
+    def rise(self, reach: float, rows: Rows) -> Tensor:
+        """Over a reach: the mean of both sides, where the line has two."""
+        ends = self.changes([side * reach for side in self.stencil.sides], rows)
+        return (ends[0] - ends[1]).div_(2) if len(ends) == 2 else ends[0]
 
     def jump_height(self, slope: float, gap: float, reach: float, row: Tensor) -> float:
         """Of a jump that halving leads to in one row, or zero. It adds about `gap` to `slope`."""
@@ -154,6 +173,12 @@ class Line:
         return ~changes[0].isfinite() | (
             diverges & (changes[0].abs() > _GROWTH * MARGIN * self.rounding(rows))
         )
+
+    def _window(self, reach: float, rows: Rows) -> Estimate:
+        __tracebackhide__ = True
+        changes = self.changes([node * reach for node in self.stencil.nodes], rows)
+        moved = changes[-1].abs().mul_(self.differences.own.roundoff)
+        return self.stencil.fit(changes, moved.add_(self.rounding(rows)), reach)
 
     @property
     def _eps(self) -> float:
