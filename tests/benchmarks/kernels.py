@@ -13,6 +13,7 @@ import torch
 
 from gradconf import gradcheck
 from tests import kernels as written
+from tests.benchmarks import unseen_kernels
 from tests.benchmarks.op_db import LIMIT, _scaled
 from tests.operators import Sample, differentiable_ops, outcome, samples_of
 
@@ -22,12 +23,14 @@ SEEDS = int(os.environ.get("SEEDS", 20))
 
 def kernels():
     """Right and wrong kernels with a reference, beside the rules of two kernel libraries."""
-    _judge(
-        trial
-        for dtype in HALVES
-        for seed in range(SEEDS)
-        for trial in written.trials(dtype, 1000 + seed, large=seed % 10 == 9)
-    )
+    for corpus in (written, unseen_kernels):
+        print(corpus.__name__)
+        _judge(
+            trial
+            for dtype in HALVES
+            for seed in range(SEEDS)
+            for trial in corpus.trials(dtype, 1000 + seed, large=seed % 10 == 9)
+        )
 
 
 def _judge(trials):
