@@ -27,7 +27,7 @@ from gradconf.oracles.reference import Reference, lost_output
 UNDECIDED = ("precision", "too_large")
 # Of the largest element of a gradient: a smooth one moves less within a rounding of the inputs.
 _JUMP = 0.05
-_MANY = 2**16  # inputs, among which tracing each tie takes far longer than two passes to find any
+_MANY = 2**10  # inputs, among which tracing each tie takes far longer than two passes to find any
 
 
 class Twins:
