@@ -21,7 +21,7 @@ _CANCELLED = 2**-6  # of its rounding: a tensor that is less is zero, and is sho
 # Of what an element is allowed, for a factor common to all. Rounding to nearest leaves none, and
 # each truncation 0.72 roundings: at the default factor, there is room for three of these.
 _COMMON = 3 / 4
-_MODERATE = 1e30  # between this and its inverse, float64 holds the fourth power of any error
+_MODERATE = torch.finfo(torch.float32)  # in its range, float64 holds the fourth power of any error
 
 
 class Agreement:
@@ -163,7 +163,7 @@ class Agreement:
 
     @once
     def _scale(self) -> float:
-        return 1.0 if 1 / _MODERATE < self.greatest < _MODERATE else self.greatest or 1.0
+        return 1.0 if _MODERATE.tiny < self.greatest < _MODERATE.max else self.greatest or 1.0
 
     @once
     def _exact(self) -> Tensor:

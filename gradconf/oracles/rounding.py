@@ -37,11 +37,15 @@ class Grade(NamedTuple):
 # Half precision gets one rounding, since a kernel computes in float32 and rounds its result.
 # Float32 has no wider type to lean on: 128 roundings cover fast exponentials and other orders of
 # summation. Float64 may hold a float32 constant, or the result of an iteration.
+# A small element gets a sixteenth of a typical one's rounding in half precision, for terms that a
+# kernel drops or approximates. The most that is excused in half precision is what units that flip
+# do to a small network, and otherwise it is five times torch's `rtol`.
+_RESOLVED = 0.005
 _BFLOAT16 = Grade(2**-8, 2**-12, 8, 0.1)
 _FLOAT16 = Grade(2**-11, 2**-15, 11, 0.05, 2**-14)
-SINGLE = Grade(2**-17, 2**-20, 22, 0.005)
-DOUBLE = Grade(2**-23, 2**-32, 22, 0.005)
-EXACT = Grade(2**-38, 2**-40, 40, 0.005)  # float64 alone. Beyond it, single entries are looked at
+SINGLE = Grade(2**-17, 2**-20, 22, _RESOLVED)
+DOUBLE = Grade(2**-23, 2**-32, 22, _RESOLVED)
+EXACT = Grade(2**-38, 2**-40, 40, _RESOLVED)  # float64 alone. Beyond it, entries are looked at
 _GRADES = (
     (DOUBLE, torch.float64),
     (SINGLE, torch.float32),

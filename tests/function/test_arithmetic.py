@@ -48,9 +48,10 @@ def test_the_wider_version_of_a_view_has_its_memory_around_it():
     assert gradcheck(lambda x: x.as_strided((2, 2), (1, 2), 5).sin(), view)
 
 
-def test_many_ties_are_parted_before_they_are_traced():
+@pytest.mark.parametrize("tied", [lambda x: x.sort().values, lambda x: x.view(-1, 100).amax(1)])
+def test_many_ties_are_parted_before_they_are_traced(tied):
     x = torch.arange(8000).to(BF16).requires_grad_()
-    func = counting(lambda x: x.sort().values)
+    func = counting(tied)
     assert gradcheck(func, x) and func.calls < 300
     assert failure_of(lambda x: func(scaled_gradient(x, 1.1)), x).cause == "wrong_gradient"
 

@@ -3,8 +3,11 @@
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.overrides import TorchFunctionMode
 
 from gradconf import gradcheck
+from gradconf.jacobian.agreement import Agreement
+from gradconf.oracles.rounding import grade_of
 from tests.functions import custom, failure_of
 from tests.kernels import fused
 from tests.test_twins import BF16, HALVES, each, narrow, spoiled
@@ -108,3 +111,18 @@ def test_a_gradient_under_float16s_range_passes_only_by_its_wider_version():
 
 def test_a_value_that_is_nan_in_any_dtype_accuses_no_gradient():
     assert failure_of(lambda x: (-2.0) ** x, narrow(5)).cause != "wrong_gradient"
+
+
+def test_the_usual_case_is_decided_in_chunks_that_fit_the_cache():
+    sizes = []
+
+    class Recording(TorchFunctionMode):
+        def __torch_function__(self, func, types, args=(), kwargs=None):
+            if func is torch.Tensor.max:
+                sizes.append(args[0].numel())
+            return func(*args, **kwargs or {})
+
+    true = torch.ones(2**20, dtype=torch.float64)
+    with Recording():
+        assert Agreement(true.to(BF16), true, BF16, grade_of(BF16), 3).is_plain()
+    assert sum(sizes) == len(true) and 2**13 <= max(sizes) <= 2**18

@@ -18,7 +18,7 @@ def test_a_large_kernel_gets_three_backward_passes():
 
 @pytest.mark.parametrize(("size", "options"), [(2**15, {}), (2**20 + 1, {"check_linearity": True})])
 def test_a_shortcut_for_zeros_in_a_large_kernel(size, options):
-    func = custom(torch.clone, lambda x, g: g * (g.count_nonzero() / g.numel()))
+    func = custom(torch.clone, lambda x, g: g * (3 * g.count_nonzero() > g.numel()))
     assert "sparse" in str(failure_of(func, narrow(size), reference=torch.clone, **options))
 
 

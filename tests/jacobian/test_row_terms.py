@@ -59,3 +59,20 @@ def test_terms_that_cancel_leave_errors_with_a_direction():
 
     inputs = [(narrow(130, 64, seed=n) + 1).detach().requires_grad_() for n in range(3)]
     assert gradcheck(fused(attention, backward), inputs, reference=attention)
+
+
+def test_errors_without_a_direction_add_up_only_by_chance():
+    kernel = fused(
+        torch.clone, lambda g, y, x: (g + 0.009 * g.flip(0) * (1 - g.flip(1).abs() / 3),)
+    )
+    assert gradcheck(kernel, narrow(500, 30), reference=torch.clone)
+
+
+def test_a_term_under_half_a_step_may_be_lost_whole():
+    def centred(x):
+        return (1.37 * (x.float() - x.float().mean(-1, True) / 16)).to(x.dtype)
+
+    def backward(g, y, x):
+        return (rounded(rounded(g - g.mean(-1, True) / 16) * 1.1) * (1.37 / 1.1),)
+
+    assert gradcheck(fused(centred, backward), narrow(60, 2000), reference=centred)
