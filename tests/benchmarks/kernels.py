@@ -6,8 +6,9 @@ import subprocess
 import sys
 import time
 from collections import Counter
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
+from timeit import repeat
 
 import torch
 
@@ -15,7 +16,7 @@ from gradconf import gradcheck
 from tests import kernels as written
 from tests.benchmarks import unseen_kernels
 from tests.benchmarks.op_db import LIMIT, _scaled
-from tests.operators import Sample, differentiable_ops, outcome, samples_of
+from tests.operators import Sample, differentiable_ops, outcome, samples_of, torch_gradcheck
 
 HALVES = (torch.bfloat16, torch.float16)
 SEEDS = int(os.environ.get("SEEDS", 20))
@@ -119,7 +120,7 @@ def _has_gradient(sample):
 
 def kernel_cost():
     """10 million elements in bfloat16, beside one pass of the kernel and a float64 reference."""
-    for name in ("layer_norm", "swiglu", "distillation"):
+    for name in ("layer_norm", "swiglu", "distillation", "added_norm", "geglu"):
         ours, plain = (_measured(name, checked) for checked in (True, False))
         print(
             f"{name}: {ours[0]:.2f} s against {plain[0]:.2f} s, {ours[0] / plain[0]:.1f}x; "
@@ -137,12 +138,13 @@ def _measured(name, checked):
 def _cost(name, checked):
     torch.set_num_threads(1)
     torch.manual_seed(0)
-    kernel = getattr(written, f"{name}_kernel")(None, torch.bfloat16)
-    reference, whole, row = getattr(written, name), (2500, 4000), (4000,)
+    (kernel, reference), whole, row = _right(name, torch.bfloat16)[:2], (2500, 4000), (4000,)
     shapes = {
         "layer_norm": [whole, row, row],
         "swiglu": [(1250, 4000)] * 2,
         "distillation": [whole] * 2,
+        "added_norm": [(2, 625, 4000), (2, 625, 4000), row],
+        "geglu": [(1250, 4000)] * 2,
     }
     inputs = [
         torch.randn(shape, dtype=torch.bfloat16, requires_grad=True) for shape in shapes[name]
@@ -157,6 +159,26 @@ def _cost(name, checked):
     else:
         _ = _run(kernel, inputs, grad), _run(reference, _widened(inputs), grad.double())
     print(time.process_time() - started, _peak() - before)
+
+
+def _right(name, dtype):
+    trials = (each for corpus in (written, unseen_kernels) for each in corpus.trials(dtype, 0))
+    return next(each[2:] for each in trials if (each.name, each.fault) == (name, None))
+
+
+def small_kernels():
+    """Milliseconds for a small check, beside torch's fast mode in float64."""
+    for name in ("swiglu", "layer_norm", "attention", "rotary"):
+        double, reference, wide = _right(name, torch.float64)
+        half, _, narrow = _right(name, torch.bfloat16)
+        checks = {
+            "torch": partial(torch_gradcheck, double, wide, fast_mode=True),
+            "float64": partial(gradcheck, double, wide, reference=reference),
+            "bfloat16": partial(gradcheck, half, narrow, reference=reference),
+            "no reference": partial(gradcheck, half, narrow),
+        }
+        times = {k: min(repeat(check, number=1, repeat=15)) for k, check in checks.items()}
+        print(f"{name}:", ", ".join(f"{k} {1e3 * each:.1f}" for k, each in times.items()))
 
 
 def _peak():

@@ -1,5 +1,6 @@
 """Kinks and sensitive inputs, as the measurements of rounding find them."""
 
+import pytest
 import torch
 import torch.nn.functional as F
 
@@ -14,12 +15,14 @@ def shifted(x, mean):
     return (x.detach() + mean).requires_grad_()
 
 
-def test_a_kink_two_roundings_away_may_be_crossed():
+@pytest.mark.parametrize("refused", [None, torch.float64])
+def test_a_kink_two_roundings_away_may_be_crossed(refused):
     def bent(x):
-        return ((x.float() - 1).relu() + x.float().sin()).to(x.dtype)
+        assert x.dtype is not refused
+        return ((x.float() - 1).relu() + (3 * x.float()).sin()).to(x.dtype)
 
-    x = narrow(500, scale=0.2).detach().index_fill_(0, torch.tensor([7]), 1 - 2**-7)
-    kernel = fused(bent, lambda g, y, x: (g * ((x > 0.99) + x.cos()),))
+    x = narrow(10_000, scale=0.2).detach().index_fill_(0, torch.arange(20), 1 - 2**-7)
+    kernel = fused(bent, lambda g, y, x: (g * ((x > 0.99) + 3 * (3 * x).cos()),))
     assert gradcheck(kernel, x.requires_grad_(), reference=bent)
 
 
@@ -31,16 +34,16 @@ def test_a_small_error_may_come_from_a_rounded_mean():
 
 
 def test_kinks_elsewhere_do_not_turn_curvature_into_an_excuse():
-    weight = narrow(64, 4, seed=1).detach().float()
+    weight = narrow(64, 32, seed=1).detach().float()
     weight -= weight.mean(0)
 
     def with_kinks(normed):
-        return lambda x: normed(x) + 0.02 * (x.float() @ weight).relu().sum(-1, True).to(x.dtype)
+        return lambda x: normed(x) + 0.005 * (x.float() @ weight).relu().sum(-1, True).to(x.dtype)
 
-    x = shifted(narrow(2, 64), 50)
+    x = shifted(narrow(4, 64), 30)
     assert gradcheck(with_kinks(norm_kernel()), x, reference=with_kinks(norm))
     found = failure_of(with_kinks(norm_kernel(mean=0)), x, reference=with_kinks(norm))
-    assert found.cause in ("wrong_gradient", "precision")
+    assert found.cause == "wrong_gradient"
 
 
 def test_a_fault_at_exactly_one_value_is_no_tie():

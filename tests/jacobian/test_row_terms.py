@@ -5,7 +5,8 @@ import torch
 import torch.nn.functional as F
 
 from gradconf import gradcheck
-from tests.functions import failure_of
+from gradconf.jacobian.row_terms import RowTerms
+from tests.functions import failure_of, leaf
 from tests.kernels import fused
 from tests.test_twins import BF16, narrow
 
@@ -61,18 +62,13 @@ def test_terms_that_cancel_leave_errors_with_a_direction():
     assert gradcheck(fused(attention, backward), inputs, reference=attention)
 
 
-def test_errors_without_a_direction_add_up_only_by_chance():
-    kernel = fused(
-        torch.clone, lambda g, y, x: (g + 0.009 * g.flip(0) * (1 - g.flip(1).abs() / 3),)
-    )
-    assert gradcheck(kernel, narrow(500, 30), reference=torch.clone)
-
-
-def test_a_term_under_half_a_step_may_be_lost_whole():
-    def centred(x):
-        return (1.37 * (x.float() - x.float().mean(-1, True) / 16)).to(x.dtype)
-
-    def backward(g, y, x):
-        return (rounded(rounded(g - g.mean(-1, True) / 16) * 1.1) * (1.37 / 1.1),)
-
-    assert gradcheck(fused(centred, backward), narrow(60, 2000), reference=centred)
+@pytest.mark.parametrize(
+    ("scatter", "shift", "is_found"),
+    [(2.5, 0, False), (0.4, 0.7, False), (0.4, 1.5, True)],
+    ids=["chance", "a term under half a step", "a fault"],
+)
+def test_how_many_roundings_a_row_may_share(scatter, shift, is_found):
+    x, noise = (leaf(500, 50, seed=seed).detach() for seed in (0, 1))
+    one_rounding = x.new_ones(500) * 50**0.5
+    found = RowTerms(lambda: {"x": x}, 3).find(scatter * noise + shift, one_rounding, None)
+    assert (found is not None) == is_found

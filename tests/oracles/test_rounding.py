@@ -72,7 +72,7 @@ def test_a_gradient_that_rounding_wipes_out_does_not_pass_by_its_wider_version()
 
 def test_a_gradient_far_under_its_own_rounding_counts_as_zero():
     def nearly_still(x, bias):
-        return (x + bias).softmax(0) + 1e-6 * bias
+        return (x + bias).softmax(0) + 2e-6 * bias
 
     assert gradcheck(nearly_still, (narrow(30, 4), narrow(4)), reference=nearly_still)
 
@@ -86,15 +86,19 @@ def test_a_loss_scale_lifts_what_float16_rounds_to_zero():
 
 def test_a_gradient_a_little_above_the_references_rounding_is_not_vacuous():
     def faint(x):
-        return x.softmax(0).sum() + 2e-11 * x.sum()
+        return x.softmax(0).sum() + 6e-12 * x.sum()
 
     assert gradcheck(faint, narrow(9, dtype=F64), reference=faint, check_nonzero_grad=True)
 
 
-@pytest.mark.parametrize(("error", "is_traced"), [(1e-12, False), (3e-11, True)])
-def test_only_the_last_digits_of_float64_go_untraced(error, is_traced):
-    true = torch.ones(20, dtype=F64).index_fill_(0, torch.tensor([7]), 0)
+@pytest.mark.parametrize(
+    ("slope", "error", "is_traced"),
+    [(0, 1e-12, False), (0, 3e-11, True), (1, 6e-12, False), (1, 1e-10, True)],
+)
+def test_only_the_last_digits_of_float64_go_untraced(slope, error, is_traced):
+    chosen = (torch.arange(20) == 7).double()
+    true = 1 + (slope - 1) * chosen
     reference = counting(lambda x: x * true)
-    kernel = custom(lambda x: x * true, lambda x, g: g * true.clamp(min=error))
+    kernel = custom(lambda x: x * true, lambda x, g: g * (true + error * chosen))
     assert gradcheck(kernel, narrow(20, dtype=F64), reference=reference)
     assert (reference.calls > 1) == is_traced
