@@ -227,6 +227,9 @@ class Agreement:
         if slices and self._worst() <= self.factor * max(float(e.min()) for e in limits[1:]):
             return True
         floors = limits[1:] if noise is None else [*limits[1:], _SINGLE * noise]
+        # In a sum of rounded terms, such as a weight's gradient, small elements have cancelled.
+        share = min(1, sqrt(self.grade.terms) * self.grade.overall / self.grade.relative)
+        floors.append(limits[0] * (share / _SINGLE))
         single = reduce(Tensor.clamp_min_, floors, self._own(self._exact.abs()))
         return bool((self.error <= single.mul_(self.factor)).all())
 

@@ -22,6 +22,7 @@ class Grade(NamedTuple):
     bits: int
     resolved: float  # the largest share of a tensor that rounding may excuse in a pass
     tiny: float = 0.0
+    terms: float = 1.0  # in the sum that makes an element, judging by the sizes of the tensors
 
     def grids(self, count: int, coarser_by: int = 0) -> Iterator[Grid]:
         for number in range(count * coarser_by + 1, count * (coarser_by + 1) + 1):
@@ -31,7 +32,8 @@ class Grade(NamedTuple):
         """With room for a plain running sum in float32, whose error is a random walk."""
         if self.relative < SINGLE.relative:
             return self
-        return self._replace(relative=max(self.relative, _SINGLE_ROUNDOFF * sqrt(terms)))
+        relative = max(self.relative, _SINGLE_ROUNDOFF * sqrt(terms))
+        return self._replace(relative=relative, terms=terms)
 
 
 # Half precision gets one rounding, since a kernel computes in float32 and rounds its result.

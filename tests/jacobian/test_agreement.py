@@ -8,7 +8,7 @@ from torch.overrides import TorchFunctionMode
 from gradconf import gradcheck
 from gradconf.jacobian.agreement import Agreement
 from gradconf.oracles.rounding import grade_of
-from tests.functions import custom, failure_of
+from tests.functions import counting, custom, failure_of
 from tests.kernels import fused
 from tests.test_twins import BF16, HALVES, each, narrow, spoiled
 
@@ -80,6 +80,18 @@ def test_a_function_may_return_its_workspace():
         )
 
     assert gradcheck(custom(torch.sin, backward), narrow(50))
+
+
+def test_a_sum_of_rounded_terms_needs_no_measuring_and_hides_no_lost_element():
+    def kernel(kept):
+        return fused(torch.mul, lambda g, y, x, w: (g * w, (g * x).to(BF16).float().sum(0) * kept))
+
+    inputs, reference = (narrow(300, 200), narrow(200)), counting(torch.mul)
+    assert gradcheck(kernel(1), inputs, reference=reference, check_undefined_grad=False)
+    assert reference.calls == 1
+    assert failure_of(kernel(torch.arange(200) != 7), inputs, reference=reference).input_index == (
+        7,
+    )
 
 
 def _sampling(mode):
