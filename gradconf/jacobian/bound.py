@@ -10,8 +10,10 @@ MISS = 1e-6  # the chance that a wrong entry is declared right, over all routes 
 # Nearly every pass comes from the first route, where each factor of two in the budget counts.
 SHARES: dict[Route, float] = {
     "probes": 0.9,
-    "probes within the tolerance": 0.05,
-    "ladders of steps": 0.05,
+    "probes within the tolerance": 0.04,
+    "ladders of steps": 0.04,
+    "probes of single inputs": 0.01,
+    "blocks of rows": 0.01,
 }
 # A probe's chance of missing a wrong entry: three good ones meet the bound, and six fair ones.
 GOOD, FAIR, HOPELESS = 0.004, 0.04, 0.5

@@ -15,7 +15,7 @@ from gradconf.jacobian.locate import Search
 from gradconf.jacobian.modes import Jacobian
 from gradconf.jacobian.quick import MOST_PROBES, Allowance, QuickProbes
 from gradconf.jacobian.sizes import Sizes
-from gradconf.jacobian.sweep import sweep
+from gradconf.jacobian.sweep import in_parts, sweep
 from gradconf.jacobian.tolerance import Tolerance
 from gradconf.jacobian.verdict import Entry, Route, Shown, Unresolved, Verdict, Work
 from gradconf.oracles.differences import Differences
@@ -223,9 +223,11 @@ class Comparison:
 
     def _sweep(self, jacobian: Jacobian) -> Verdict:
         __tracebackhide__ = True
-        judge = Judge(jacobian, self._tolerance, self._sizes)
-        verdict = sweep(jacobian, self._sizes, judge, self._columns)
-        verdict = verdict._replace(route="the full Jacobian")
+        judge, verdict = Judge(jacobian, self._tolerance, self._sizes), None
+        if self._differences.precision.is_double and self.work(jacobian).passes > _SHORT_SWEEP:
+            verdict = in_parts(jacobian, self._tolerance, judge, self._columns)
+        if verdict is None:
+            verdict = sweep(jacobian, self._sizes, judge, self._columns)
         return verdict if verdict.is_bug else self._if_linear(jacobian, verdict)
 
     def _if_linear(self, jacobian: Jacobian, verdict: Verdict) -> Verdict:

@@ -98,6 +98,21 @@ class Judge:
                         yield verdict
                         break
 
+    def expected(self, input: int) -> tuple[Tensor, Tensor]:
+        """An input's columns by central differences in float64, and what each entry is allowed."""
+        __tracebackhide__ = True
+        subject, part = self._subject, self._subject.inputs.parts[input]
+        slopes = self._at_one_step(range(subject.outputs.size), range(part.start, part.stop))
+        assert slopes is not None
+        allowed = slopes.abs()
+        for output, own in enumerate(subject.outputs.parts):
+            size = self._sizes.of(output, input)
+            atol = self._tolerance.atol_for(size, self._differences.own.roundoff)
+            allowed[own.start : own.stop] = self._tolerance.allowed(
+                allowed[own.start : own.stop], atol
+            )
+        return slopes, allowed.mul_(subject.smallest_fault(1))
+
     def _at_one_step(self, rows: range, columns: range) -> Tensor | None:
         """Central differences, where one step can be trusted: in float64, or at a set eps."""
         __tracebackhide__ = True

@@ -18,7 +18,8 @@ from gradconf.jacobian.verdict import Nonlinearity, Shown, Verdict
 # the last, leave no gap longer than two, and repeat only after a prime that is no length of a row.
 _GOLDEN, _PERIOD = (3 - sqrt(5)) / 2, 4093
 _LEFT_BEHIND = -0.25  # by the one-hot piece, so that even a lone loss meets both signs
-_NUDGE = 2**-12  # of a vector: it changes every rounding, and little of a clipped result
+_NUDGES = 4  # one in sixteen leaves the rounding of a lone product almost as it was
+_NUDGE = 2**-14  # of a vector: it changes every rounding, and little of a clipped result
 _SUMS = 16  # spacings by which the same terms differ when they are added up in another order
 
 
@@ -69,9 +70,12 @@ def disagreement(
         return None
     excess -= sizes.loosest_atol() * sqrt(count)
     # Where large terms cancel, a product's rounding is unrelated to its size. So measure it.
-    nudge = 1 + max(_NUDGE, 2 * jacobian.differences.precision.roundoff)
-    again = jacobian.apply(vector * nudge).div_(nudge).narrow(0, start, len(whole))
-    excess -= _SUMS * largest(again.sub_(whole).nan_to_num_(0, 0, 0))
+    noise = 0.0
+    for times in range(1, _NUDGES + 1):
+        nudge = 1 + times * max(_NUDGE, 2 * jacobian.differences.precision.roundoff)
+        again = jacobian.apply(vector * nudge).div_(nudge).narrow(0, start, len(whole))
+        noise = max(noise, largest(again.sub_(whole).nan_to_num_(0, 0, 0)))
+    excess -= _SUMS * noise
     worst = int(excess.argmax())
     if not excess[worst] > 0:
         return None

@@ -46,6 +46,7 @@ class QuickProbes:
         differences: Differences,
         tolerance: Tolerance,
         columns: range,
+        route: Route = "probes",
         allowance: Allowance | None = None,
         cramped: Tensor | None = None,
         after: Steps | None = None,
@@ -57,7 +58,7 @@ class QuickProbes:
         self._only = cramped
         self._steps = Steps(differences, tolerance.atol, after)
         self._scale = Scale(differences, tolerance, len(columns))
-        self._route: Route = "probes" if allowance is None else "probes within the tolerance"
+        self._route = route
         self._draws = Draws(differences.subject.inputs.device, stream=0 if cramped is None else 5)
         self._recent: deque[Difference] = deque(maxlen=_KEPT)
         self._widest = 0.0
@@ -83,14 +84,26 @@ class QuickProbes:
             testers.clear()
         turn = self._second_turn
         if turn is None or turn._only is None or not torch.equal(turn._only, cramped):
-            given = (self._differences, self._tolerance, self._columns, self._allowance)
+            given = (
+                self._differences,
+                self._tolerance,
+                self._columns,
+                self._route,
+                self._allowance,
+            )
             turn = self._second_turn = QuickProbes(*given, cramped, self._steps)
         # A wrong entry is in only one of the two turns, so both may use the same weights.
         return turn._run(jacobian, MOST_PROBES, deque(maxlen=1), list(testers))
 
     def within(self, allowance: Allowance) -> "QuickProbes":
         """Probes that make use of the tolerance, and of what these have learnt."""
-        again = QuickProbes(self._differences, self._tolerance, self._columns, allowance)
+        again = QuickProbes(
+            self._differences,
+            self._tolerance,
+            self._columns,
+            "probes within the tolerance",
+            allowance,
+        )
         again._has_jumps = self._has_jumps
         return again
 

@@ -2,18 +2,54 @@
 
 from itertools import islice
 
+import torch
+
+from gradconf.jacobian.blocks import Blocks
 from gradconf.jacobian.judge import Judge
 from gradconf.jacobian.linearity import disagreement
-from gradconf.jacobian.modes import Jacobian
+from gradconf.jacobian.modes import ByRows, Jacobian
 from gradconf.jacobian.progress import with_progress
+from gradconf.jacobian.quick import MOST_PROBES, QuickProbes
 from gradconf.jacobian.sizes import Sizes
+from gradconf.jacobian.tolerance import Tolerance
 from gradconf.jacobian.verdict import Shown, Verdict
 
 _MOST_UNDECIDED = 16  # entries after which no bug is looked for; each takes a hundred evaluations
 _BLOCK = 32  # columns that are judged together; even, to keep complex elements whole
 
 
+def in_parts(
+    jacobian: Jacobian, tolerance: Tolerance, judge: Judge, columns: range
+) -> Verdict | None:
+    """Spare most of a long sweep: prove single inputs by probes, and the rest in blocks of rows."""
+    __tracebackhide__ = True
+    subject, differences = jacobian.subject, jacobian.differences
+    spans = {
+        number: range(part.start, part.stop)
+        for number, part in enumerate(subject.inputs.parts)
+        if part.size and part.start in columns
+    }
+    for number, span in list(spans.items()) if len(spans) > 1 else ():
+        probes = QuickProbes(differences, tolerance, span, "probes of single inputs")
+        if len(span) > MOST_PROBES and probes.prove(jacobian, len(span) // MOST_PROBES):
+            del spans[number]
+    if not spans:
+        return Verdict(Shown.PROVEN, route="probes of single inputs")
+    left = [position for span in spans.values() for position in span]
+    if not isinstance(jacobian, ByRows) or subject.outputs.size < len(left):
+        return None
+    known = [torch.cat(each, 1) for each in zip(*map(judge.expected, spans), strict=True)]
+    positions = torch.tensor(left, device=subject.inputs.device)
+    found = Blocks(jacobian, judge, positions, *known).verify()
+    return found and found._replace(route="blocks of rows")
+
+
 def sweep(jacobian: Jacobian, sizes: Sizes, judge: Judge, columns: range) -> Verdict:
+    __tracebackhide__ = True
+    return _entry_by_entry(jacobian, sizes, judge, columns)._replace(route="the full Jacobian")
+
+
+def _entry_by_entry(jacobian: Jacobian, sizes: Sizes, judge: Judge, columns: range) -> Verdict:
     __tracebackhide__ = True
     subject = jacobian.subject
     vector, product = jacobian.sample(columns)

@@ -9,6 +9,8 @@ Route = Literal[
     "probes within the tolerance",
     "ladders of steps",
     "groups of inputs",
+    "probes of single inputs",
+    "blocks of rows",
     "the full Jacobian",
     "torch's checker",
     "a reference",
