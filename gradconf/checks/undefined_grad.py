@@ -93,6 +93,7 @@ def _forward(call: Call, undefined: list[int]) -> None:
         absent = call.forward.push([None if n in chosen else t for n, t in enumerate(tangents)])
     zero = [None if a is None else z for z, a in zip(zero, absent, strict=True)]
     actual, expected = subject.outputs.flatten(absent), subject.outputs.flatten(zero)
+    actual = actual.where(actual.isfinite() | expected.isfinite(), expected)  # zero times infinity
     paths = listed([subject.inputs.parts[position].path for position in undefined])
     when = f"when {paths} has no tangent instead of a zero one"
     call.require_same_tangent(actual, expected, when, tight=True)

@@ -68,7 +68,8 @@ class Blocks:
         slopes, least = self._slopes[block, doubted], self._allowed[block, doubted].amin(1)
         fault, worst = float(least.min()), slopes.new_zeros(len(doubted))
         is_open = worst == 0
-        for number in range(1, _MOST_PROBES + 1):
+        most = min(_MOST_PROBES, len(rows) // _PIECES)
+        for number in range(1, most + 1):
             weights = self._jacobian.source.zeros()
             weights[block] = self._draws.vector(len(rows)) * (fault / least)
             gradient = self._jacobian.apply(weights)[self._columns[doubted]]
@@ -76,7 +77,7 @@ class Blocks:
             chances = (gradient - weights[block] @ slopes).abs_().mul_(2 / fault).add_(GRAIN)
             worst = worst.maximum(chances)
             is_open &= ~(worst**number <= self._miss)
-            if not (worst[is_open] ** _MOST_PROBES <= self._miss).any():
+            if not (worst[is_open] ** most <= self._miss).any():
                 break
         return doubted[is_open]
 

@@ -33,8 +33,8 @@ def chance(residual: float, grain: float = 0.0) -> float:
 class Evidence:
     """The probes of one route so far. It may be asked after each one."""
 
-    def __init__(self, route: Route) -> None:
-        self._miss = MISS * SHARES[route]
+    def __init__(self, route: Route, part: float = 1.0) -> None:
+        self._miss = MISS * SHARES[route] * part
         self._chances: list[float] = []
         self.is_enough = False
 

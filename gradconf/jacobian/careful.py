@@ -1,116 +1,32 @@
 """Probes for noisy functions: each row gets its own step, and is held to its own noise."""
 
-from collections.abc import Iterator
 from math import inf, sqrt
 
 import torch
 from torch import Tensor
 
 from gradconf.function.draws import Draws
-from gradconf.function.once import once
 from gradconf.jacobian.bound import Evidence, chance
+from gradconf.jacobian.dense import ROUNDS, Measurements
 from gradconf.jacobian.locate import Search
 from gradconf.jacobian.modes import SUSPECT, Jacobian, Probe, Residual
-from gradconf.jacobian.sizes import aiming, clear_slopes, finest_aim, typical_slopes, value_of
+from gradconf.jacobian.sizes import value_of
 from gradconf.jacobian.tolerance import FAINT, RESOLVED, Size, Tolerance, typical_entry
 from gradconf.jacobian.verdict import Verdict
-from gradconf.oracles.differences import Differences, for_rows
-from gradconf.oracles.ladder import measure
+from gradconf.oracles.differences import for_rows
 from gradconf.oracles.line import Line
 from gradconf.oracles.precision import MARGIN
-from gradconf.oracles.stencils import BOTH_SIDES, ONE_SIDE, Estimate
+from gradconf.oracles.stencils import Estimate
 
-ROUNDS = 2  # directions that must each agree: two errors that cancel in one do so by chance
 _MOST_ROUNDS = 16
-_PROMISING = 0.25  # a mean chance at which the bound is met within the most rounds
+_PROMISING = 0.1  # a mean chance at which the bound is met within the most rounds
 _MOST_SEARCHES = 3  # that find nothing. Each takes some hundred evaluations.
 _NEGLIGIBLE = 1 / 64  # of a fault: a smaller residual is not worth a search
-_SPARED = 64  # of the dense reach, this part still leaves a ladder two rungs to climb
 _SHARP = 1 / 16  # of a fault; a lone wrong entry leaves a residual of 1/4 or more
 _SUMS = 16  # spacings by which autograd's own sums are rounded
 # Backward passes often borrow a float32 constant or series. No step reveals that error.
 _APPROXIMATION = torch.finfo(torch.float32).eps
 _LOUD_ROW = 4  # a dense slope adds up many entries, so only this part of it earns rtol
-
-
-class Measurements:
-    """Dense directions with their slopes, which both modes use."""
-
-    def __init__(
-        self, differences: Differences, tolerance: Tolerance, columns: range, has_kinks: bool
-    ) -> None:
-        self._has_kinks = has_kinks
-        self._differences = differences
-        self._tolerance = tolerance
-        self._columns = columns
-        self._draws = Draws(differences.subject.inputs.device, stream=7)
-        self._kept: dict[tuple[bool, int], tuple[Line, Estimate]] = {}
-        self.slopes = [0.0] * len(differences.subject.outputs.parts)  # typical, for each output
-        self.steepest = differences.subject.outputs.zeros()  # of each row's clear slopes
-
-    def turns(self) -> Iterator[bool]:
-        """Whether the inputs move to one side: those that are near an edge do, on their own."""
-        count = 0 if self._cramped is None else int(self._cramped.count_nonzero())
-        if count < len(self._columns):
-            yield False
-        if count:
-            yield True
-
-    def get(self, one_sided: bool, number: int, only: Tensor | None) -> tuple[Line, Estimate]:
-        __tracebackhide__ = True
-        if (one_sided, number) in self._kept:
-            return self._kept[one_sided, number]
-        differences, grid = self._differences, self._differences.precision.grid
-        direction = self._draws.direction(differences.subject.inputs, self._columns)
-        direction = (direction / grid).round_().mul_(grid).mul_(differences.room.scales)
-        if (cramped := self._cramped) is not None and one_sided:
-            direction = differences.room.to_one_side(direction, cramped)
-        elif cramped is not None:
-            direction.masked_fill_(cramped, 0)
-        line = Line(differences, direction, ONE_SIDE if one_sided else BOTH_SIDES)
-        found = line, self.along(line, only)
-        if number < ROUNDS:
-            self._kept[one_sided, number] = found
-            self.slopes = [*map(max, self.slopes, typical_slopes(differences, found[1]))]
-            self.steepest = self.steepest.maximum(clear_slopes(differences, found[1]).abs_())
-        return found
-
-    def clean_side(self, line: Line, only: Tensor) -> Estimate:
-        """For rows with a kink just to one side of the inputs, the slope on the other."""
-        __tracebackhide__ = True
-        ahead, behind = (
-            self.along(Line(self._differences, side * line.direction, ONE_SIDE), only)
-            for side in (1, -1)
-        )
-        return ahead.or_better(Estimate(-behind.slope, behind.error))
-
-    def along(self, line: Line, only: Tensor | None) -> Estimate:
-        """For all rows. Those that `only` leaves out get an infinite error."""
-        __tracebackhide__ = True
-        differences, outputs = self._differences, self._differences.subject.outputs
-        aim = aiming(
-            differences, differences.precision.aim, finest_aim(differences, self._tolerance)
-        )
-        if only is None:
-            found = measure(line, aim).estimate
-        else:
-            found, rows = Estimate(outputs.zeros(), outputs.zeros() + inf), only.nonzero()[:, 0]
-
-            def aim_of_rows(estimate: Estimate) -> Tensor:
-                found.slope[rows], found.error[rows] = estimate
-                return aim(found)[rows]
-
-            found.slope[rows], found.error[rows] = measure(line, aim_of_rows, rows).estimate
-        line.forget()
-        return Estimate(found.slope.nan_to_num_(0, 0, 0), found.error)
-
-    @once
-    def _cramped(self) -> Tensor | None:
-        differences = self._differences
-        reach = differences.precision.dense_reach
-        if self._has_kinks and differences.room.least >= reach / _SPARED:
-            return None  # kinks end a climb before the room does, so one turn is enough
-        return differences.room.cramped(reach, self._columns)
 
 
 class CarefulProbes:

@@ -7,7 +7,8 @@ import torch
 
 from gradconf.function.once import once
 from gradconf.function.space import largest
-from gradconf.jacobian.careful import CarefulProbes, Measurements
+from gradconf.jacobian.careful import CarefulProbes
+from gradconf.jacobian.dense import Measurements
 from gradconf.jacobian.groups import Groups
 from gradconf.jacobian.judge import Judge
 from gradconf.jacobian.linearity import try_in_pieces

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from gradconf.function.draws import Draws
 from gradconf.function.space import largest
-from gradconf.jacobian.bound import FAIR, GOOD, Evidence, chance
+from gradconf.jacobian.bound import FAIR, GOOD, HOPELESS, Evidence, chance
 from gradconf.jacobian.linearity import assembled
 from gradconf.jacobian.modes import Jacobian, Tester
 from gradconf.jacobian.steps import Difference, Step, Steps
@@ -27,6 +27,7 @@ MOST_PROBES = 32  # enough for the bound when each probe's chance is 0.4
 # Probes that are not fair, after one met a kink. More leave no step that suits all rows, and
 # ladders, which give each row its own, cost less.
 _MOST_AMONG_KINKS = 2
+_SECOND_TURN = 0.1  # its part of the budget, since the draws decide which inputs come to it
 _KEPT = 4  # probes that the other mode uses again
 
 
@@ -92,7 +93,7 @@ class QuickProbes:
                 self._allowance,
             )
             turn = self._second_turn = QuickProbes(*given, cramped, self._steps)
-        # A wrong entry is in only one of the two turns, so both may use the same weights.
+        # Each turn meets a bound of its own, so both may use the same weights.
         return turn._run(jacobian, MOST_PROBES, deque(maxlen=1), list(testers))
 
     def within(self, allowance: Allowance) -> "QuickProbes":
@@ -122,7 +123,8 @@ class QuickProbes:
         spare: list[tuple[Tester, Units]],
     ) -> bool:
         __tracebackhide__ = True
-        evidence, allowance, steps = Evidence(self._route), self._allowance, self._steps
+        evidence = Evidence(self._route, 1 - _SECOND_TURN if self._only is None else _SECOND_TURN)
+        allowance, steps = self._allowance, self._steps
         fixed = spare[-1][1] if spare else allowance and allowance.units
         self.is_linear, unfair = False, 0
         steps.begin()
@@ -138,20 +140,23 @@ class QuickProbes:
                 draws = self._draws if number or fixed else None
                 tester = jacobian.tester(draws, units.emphasis, apply)
                 used.append((tester, units))
-            analytical, looks = tester.analytical(probe.direction), 1
+            analytical, looks, reach = tester.analytical(probe.direction), 1, probe.step.reach
             residual = self._residual(analytical, tester.numerical(probe.slope), units)
             if other := steps.second_look(probe, residual, units.least):
                 known = probe.changes if other.reach == probe.step.reach else []
                 self._recent.pop()
                 probe, looks = self._difference(probe.direction, other, known), 2
                 residual = self._residual(analytical, tester.numerical(probe.slope), units)
-            evidence.add(looks * chance(residual, steps.grain(probe.step)))
+            found = looks * chance(residual, steps.grain(probe.step))
+            evidence.add(found if found < HOPELESS else 1.0)
+            if found < HOPELESS:  # the others count for nothing, whichever inputs they left out
+                self._widest = max(self._widest, reach, probe.step.reach)
             is_fair = chance(residual) <= FAIR
             unfair += not is_fair
             self.is_linear |= in_pieces and is_fair
             if evidence.is_enough:
                 return True
-            self._is_rounding = steps.is_rounding(probe, residual * units.least)
+            self._is_rounding = not is_fair and steps.is_rounding(probe, residual * units.least)
             self.met_kinks |= residual > 1 and probe.is_kink(residual * units.least)
             if not is_fair and (number + 1 >= budget or self._jumps(probe, residual, units)):
                 return False
@@ -180,7 +185,7 @@ class QuickProbes:
 
     def _difference(self, direction: Tensor, step: Step, known: list[Tensor]) -> Difference:
         __tracebackhide__ = True
-        nodes, self._widest = self._steps.nodes(step), max(self._widest, step.reach)
+        nodes = self._steps.nodes(step)
         missing = [node * step.reach for node in nodes[len(known) :]]
         changes = known + self._differences.changes(direction, missing)
         found = Difference(direction, combine(changes, nodes, step.reach), changes[:2], step)

@@ -85,7 +85,8 @@ class Steps:
         self.next = Step(2, differences.first_reach)
         if after is not None:
             # From one side rounding counts ten times more, but few inputs add little curvature.
-            self.next = after.next._replace(reach=min(after.next.reach * _STRIDE, _WIDEST))
+            stride = _STRIDE if after.next.order == 2 else _SHORT_STRIDE
+            self.next = after.next._replace(reach=min(after.next.reach * stride, _WIDEST))
         elif differences.eps is None and atol:
             while self._chance_of_rounding(self.next, atol) > GOOD and (
                 wider := self._wider(self.next)
@@ -126,7 +127,8 @@ class Steps:
 
     def is_rounding(self, probe: Difference, residual: float) -> bool:
         """Whether a residual, which is not in units here, is as small as this step allows."""
-        return residual <= _LONG_SUM * self._rounding(probe.step)
+        moved = int(probe.slope.count_nonzero()) / len(probe.slope)
+        return residual <= _LONG_SUM * self._rounding(probe.step) * sqrt(moved)
 
     def learn(self, probe: Difference, residual: float, fault: float) -> bool:
         """Choose the next step. Returns whether there is hope."""

@@ -74,10 +74,12 @@ def over_the_stairs(line: Line, row: Tensor, near: Estimate, distance: float) ->
         conflict = bool(_conflict(window, near))
         if rough == inf and (conflict or MARGIN**2 * window.error >= distance):
             # The first jump is best seen at the first reach that is not clean.
-            rough, height = reach, line.jump_height(float(near.slope), distance, reach, row)
-            if not height * line.stencil.misfit_gain * MARGIN**3 > distance * reach:
+            height = line.jump_height(float(near.slope), distance, reach, row)
+            if not height:
                 return None  # it is curvature or a kink that is rough
-        if height and (conflict or height < _LAST_DIGITS * value):
+            if height * line.stencil.misfit_gain * MARGIN**3 > distance * reach:
+                rough = reach  # otherwise higher stairs may follow
+        if rough < inf and (conflict or height < _LAST_DIGITS * value):
             return _over_many_stairs(line, row, rough, height)
     return None
 
@@ -108,16 +110,20 @@ def _upward(line: Line, reach: float) -> Iterator[float]:
 def _over_many_stairs(line: Line, rows: Tensor, start: float, height: float = 0.0) -> Estimate:
     """The best estimate above a reach that shows jumps, whose height may only then be known.
 
-    Stairs in step with the nodes leave no misfit, so a `height` that is known counts as noise.
+    An accusation comes with a `height`. It counts as noise, since stairs in step with the nodes
+    leave no misfit, and an estimate then gives way to one over higher stairs.
     """
     __tracebackhide__ = True
     best = line.window(start, rows)
     loudest = (best.error * start).clamp_(min=height * line.stencil.noise_gain)
-    best = best._replace(error=best.error + inf)
+    best, level = best._replace(error=best.error + inf), loudest
     for reach in _upward(line, min(start * RUNG, line.widest)):
-        window = line.window(reach, rows)
+        window, before = line.window(reach, rows), loudest
         loudest = loudest.maximum(window.error * reach)
-        best = best.or_better(Estimate(window.slope, loudest / reach))
+        is_higher = (loudest < RUNG / 2 * before) & (loudest > RUNG**3 * level) & bool(height)
+        is_better = (loudest / reach < best.error) | is_higher
+        best = Estimate(window.slope, loudest / reach).where(is_better, best)
+        level = loudest.where(is_better, level)
     return best
 
 
