@@ -3,7 +3,8 @@
 import random
 import subprocess
 import sys
-from functools import partial
+import time
+from functools import cache, partial
 from pathlib import Path
 from statistics import geometric_mean
 
@@ -13,9 +14,9 @@ import gradconf
 from gradconf import gradcheck
 from tests.benchmarks.faults import KINDS, plant
 from tests.benchmarks.timing import race, report
-from tests.benchmarks.workloads import WORKLOADS
-from tests.functions import counting, leaf, scaled_gradient, sine, with_entries
-from tests.operators import torch_gradcheck
+from tests.benchmarks.workloads import KINKED, WORKLOADS
+from tests.functions import counting, custom, leaf, scaled_gradient, sine, with_entries
+from tests.operators import CHECKERS, torch_gradcheck
 from tests.random_functions import tally
 
 
@@ -34,41 +35,93 @@ def sizes():
             times = [race(action)[0] for action in actions.values()]
         else:
             times = race(*actions.values())
-        for name, time in zip(actions, times, strict=True):
-            curves[name][size] = time
+        for name, best in zip(actions, times, strict=True):
+            curves[name][size] = best
             if name != "gradconf":
-                report(f"sin, {size:,} elements", times[0], time, name)
-    _draw(curves)
+                report(f"sin, {size:,} elements", times[0], best, name)
+    _draw(curves, {name: _against_fast_mode(name) for name in WORKLOADS})
 
 
-def _draw(curves):
+def _draw(curves, ratios):
     from matplotlib.figure import Figure
 
-    figure = Figure(figsize=(6.4, 3.4), layout="constrained")
-    axes = figure.subplots()
-    for (name, curve), colour in zip(
-        curves.items(), ("#c0392b", "#1f6fb2", "#888888"), strict=True
+    figure = Figure(figsize=(10, 3.8), layout="constrained")
+    left, right = figure.subplots(1, 2)
+    colours = ("#c0392b", "#1f6fb2", "#888888")
+    for (name, curve), colour in zip(curves.items(), colours, strict=True):
+        left.loglog(list(curve), list(curve.values()), "o-", label=name, color=colour, markersize=4)
+    left.set(xlabel="elements of sin", ylabel="seconds for one check")
+    left.legend(frameon=False)
+    for names, label, colour in (
+        ([name for name in ratios if name not in KINKED], "smooth", "#1f6fb2"),
+        (KINKED, "with kinks", "#e08a1e"),
     ):
-        axes.loglog(list(curve), list(curve.values()), "o-", label=name, color=colour, markersize=4)
-    axes.set(xlabel="elements", ylabel="seconds for one check")
-    axes.legend(frameon=False)
-    axes.spines[["top", "right"]].set_visible(False)
-    figure.savefig(Path(__file__).parents[2] / "docs" / "time.png", dpi=120)
+        means = [geometric_mean(ratios[name]) for name in names]
+        right.barh([name.replace("_", " ") for name in names], means, label=label, color=colour)
+    right.axvline(1, color="#888888")
+    right.invert_yaxis()
+    right.set(xlabel="time over fast mode's, 10,000 to a million elements")
+    right.legend(frameon=False)
+    for axes in (left, right):
+        axes.spines[["top", "right"]].set_visible(False)
+    figure.savefig(Path(__file__).parents[2] / "docs" / "time.png", dpi=110)
 
 
 def large():
     """Everyday functions of 10,000 to 1,000,000 elements, against torch's fast mode."""
+    for kind, is_kinked in (("smooth", False), ("with kinks", True)):
+        names = [name for name in WORKLOADS if (name in KINKED) == is_kinked]
+        ratios = [ratio for name in names for ratio in _against_fast_mode(name)]
+        print(f"{kind}: geometric mean {geometric_mean(ratios):.2f}x, at worst {max(ratios):.2f}x")
+
+
+@cache
+def _against_fast_mode(name):
     ratios = []
-    for name, build in WORKLOADS.items():
-        for size in (10_000, 100_000, 1_000_000):
-            func, inputs = build(size)
-            ours = partial(gradcheck, func, inputs, max_jacobian_entries=0)
-            # With no tolerance to miss, fast mode does the same work and never fails at a kink.
-            theirs = partial(torch_gradcheck, func, inputs, fast_mode=True, atol=float("inf"))
-            times = race(ours, theirs, budget=0.3)
-            report(f"{name}, {size:,} elements", *times, "fast mode")
-            ratios.append(times[0] / times[1])
-    print(f"all decided; geometric mean {geometric_mean(ratios):.2f}x the time of fast mode")
+    for size in (10_000, 100_000, 1_000_000):
+        func, inputs = WORKLOADS[name](size)
+        ours = partial(gradcheck, func, inputs, max_jacobian_entries=0)
+        # With no tolerance to miss, fast mode does the same work and never fails at a kink.
+        theirs = partial(torch_gradcheck, func, inputs, fast_mode=True, atol=float("inf"))
+        times = race(ours, theirs, budget=0.3 if size < 10**6 else 1.5)
+        report(f"{name}, {size:,} elements", *times, "fast mode")
+        ratios.append(times[0] / times[1])
+    return ratios
+
+
+def failure():
+    """A pass and a failure at 10 million elements, each in a process of its own."""
+    for factor in (1, 2):
+        code = f"from {__name__} import _with_one_entry; _with_one_entry({factor})"
+        subprocess.run([sys.executable, "-c", code], check=True)
+
+
+def _with_one_entry(factor):
+    def backward(x, grad):
+        gradient = grad * x.cos()
+        gradient[len(x) // 3] *= factor
+        return gradient
+
+    torch.set_num_threads(1)
+    x, started, outcome = leaf(10**7), time.perf_counter(), "passes"
+    try:
+        gradcheck(custom(torch.sin, backward), x)
+    except gradconf.CheckFailed as error:
+        outcome = f"fails at {error.input_index}"
+    print(f"{outcome}: {time.perf_counter() - started:.1f} s, {_peak_mib()} MiB")
+
+
+def spectrum():
+    """The second order of `stft(x).abs()` on 800 samples, against full mode."""
+
+    def magnitudes(x):
+        window = torch.hann_window(128, dtype=x.dtype)
+        return torch.stft(x, 128, window=window, return_complex=True).abs()
+
+    for seed in range(3):
+        actions = (partial(each, magnitudes, (leaf(800, seed=seed),)) for each in CHECKERS[2])
+        theirs, ours = (race(partial(each, raise_exception=False))[0] for each in actions)
+        report(f"seed {seed}", ours, theirs, "full mode")
 
 
 def memory():
@@ -80,8 +133,12 @@ def memory():
 
 def _peak(name):
     gradcheck(*WORKLOADS[name](1_000_000))
+    print(f"{name:<16}{_peak_mib()} MiB")
+
+
+def _peak_mib():
     status = Path("/proc/self/status").read_text()
-    print(f"{name:<16}{int(status.partition('VmHWM:')[2].split()[0]) // 1024} MiB")
+    return int(status.partition("VmHWM:")[2].split()[0]) // 1024
 
 
 def solver():

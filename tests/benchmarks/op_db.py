@@ -2,6 +2,7 @@
 
 import os
 from collections import Counter
+from functools import partial
 from statistics import geometric_mean
 from time import perf_counter
 
@@ -23,6 +24,21 @@ def operators():
     """Verdicts and times in first order, for every sample whose Jacobian torch can hold."""
     _compare(1, torch.float64)
     _compare(1, torch.complex128)
+
+
+def operators_fast():
+    """Times in float64 against fast mode, for the samples that pass both. The best of five."""
+    ratios = []
+    for op in differentiable_ops(torch.float64):
+        for sample in samples_of(op, torch.float64, LIMIT):
+            fast_mode = partial(CHECKERS[1][0], fast_mode=True)
+            if outcome(gradcheck, sample) == outcome(fast_mode, sample) == "pass":
+                turns = [
+                    [_timed(each, sample)[1] for each in (gradcheck, fast_mode)] for _ in range(5)
+                ]
+                ours, theirs = map(min, zip(*turns, strict=True))
+                ratios.append(ours / theirs)
+    print(f"{len(ratios)} samples; geometric mean {geometric_mean(ratios):.2f}x the time")
 
 
 def operators2():

@@ -44,6 +44,16 @@ def relu_network(n):
     return (lambda x, first, second: (x @ first).relu() @ second), inputs
 
 
+def pooling_network(n):
+    side = min(32, _side(n, 3))
+    inputs = (leaf(max(1, n // (3 * side**2)), 3, side, side), leaf(4, 3, 3, 3, seed=1))
+    return (lambda x, w: functional.max_pool2d(functional.conv2d(x, w).relu(), 2)), inputs
+
+
+def top_k(n):
+    return (lambda x: x.topk(10).values), (leaf(n // 100, 100),)
+
+
 def _of_one_vector(func):
     return lambda n: (func, (leaf(n),))
 
@@ -62,4 +72,7 @@ WORKLOADS = {
     "cumsum": _of_one_vector(lambda x: x.cumsum(0)),
     "solve": solve,
     "relu_network": relu_network,
+    "pooling_network": pooling_network,
+    "top_k": top_k,
 }
+KINKED = ("relu", "sort", "relu_network", "pooling_network", "top_k")
