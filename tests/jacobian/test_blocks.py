@@ -7,7 +7,7 @@ from tests.functions import backward_through, counting, decided, leaf, with_entr
 
 
 def _tall(entries=None, dtype=torch.float64):
-    """The gradient of a few parameters is approximate in some rows, and that of the long input exact."""
+    """The gradient of a few parameters is approximate in some rows. The other is exact."""
     matrix = leaf(1500, 20, seed=2, dtype=dtype).detach()
     errors = 1 + 2e-6 * leaf(1500, 20, seed=3).detach() * (torch.arange(1500) < 90)[:, None]
     count = counting(lambda g: g)
