@@ -135,14 +135,17 @@ class Widening(TorchDispatchMode):
                 return given
             if given._is_zerotensor():
                 return torch.zeros(given.shape, dtype=dtype, device=given.device)
-            return given.to(dtype)
+            return _converted(given, dtype)
         if type(given) in (list, tuple):
             return type(given)(map(self._widen, given))
         return self._wider.get(given, given) if type(given) is torch.dtype else given
 
     def _narrow(self, given: Any) -> Any:
+        assert self._operators is not None
         is_wide = isinstance(given, Tensor) and given.dtype == self._wide
-        return given.to(self._operators) if is_wide and not given._is_zerotensor() else given
+        return (
+            _converted(given, self._operators) if is_wide and not given._is_zerotensor() else given
+        )
 
     def _round(self, given: Any, is_written: bool) -> Any:
         assert self._grid is not None
@@ -189,6 +192,12 @@ def mapped(change: Callable[[Any], Any], given: Any) -> Any:
     if type(given) is dict:
         return {name: mapped(change, each) for name, each in given.items()}
     return change(given)
+
+
+def _converted(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    """Some operators save what their backward reads only if an argument requires a gradient."""
+    copy = tensor.to(dtype)
+    return copy.requires_grad_() if tensor.requires_grad and not copy.requires_grad else copy
 
 
 def _held_by(tensor: Any) -> list[Any]:

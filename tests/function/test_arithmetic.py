@@ -60,3 +60,11 @@ def test_a_small_input_is_not_searched_for_ties():
     seen = set()
     assert gradcheck(lambda x: seen.add(x) or x.sin(), narrow(100))
     assert len(seen) == 2
+
+
+@pytest.mark.filterwarnings("ignore:Sparse CSR")
+def test_an_operator_in_another_dtype_still_saves_what_its_backward_reads():
+    matrix, x = torch.eye(3, dtype=torch.float64).to_sparse_csr(), narrow(3, 2, dtype=torch.float64)
+    with Widening(torch.float64, BF16, None, BF16):
+        _, chosen = torch.ops.aten._sparse_mm_reduce_impl(matrix, x, "amax")
+    assert chosen.shape == (3, 2)
