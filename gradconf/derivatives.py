@@ -109,16 +109,22 @@ class Derivatives:
             try:
                 self.require_right(mode, columns)
             except CheckFailed as error:
-                # An infinite slope leaves a NaN even for a grad_output of zero, and that is no bug.
-                is_finite = largest(self._subject.value) < inf
-                is_infinite = isinstance(error, CheckOverflowed) or not is_finite
-                if error.cause in ("wrong_gradient", "wrong_output") or is_infinite:
+                if error.cause in ("wrong_gradient", "wrong_output") or self._is_infinite(error):
                     raise
             return
         jacobian = self._jacobian(mode, columns)
         verdict = self._comparison(columns).search(jacobian)
         if verdict is not None and verdict.shown is not Shown.NONLINEAR:
             self._raise_unless_passed(verdict, jacobian)
+
+    def _is_infinite(self, error: CheckFailed) -> bool:
+        """An infinite slope leaves a NaN even for a grad_output of zero, and that is no bug."""
+        __tracebackhide__ = True
+        if isinstance(error, CheckOverflowed):
+            return True
+        if largest(self._subject.value) < inf:
+            return False
+        return bool(self._twins.ask_wider(lambda wide: not largest(wide.value) < inf))
 
     def could_fail(self) -> bool:
         """Whether a gradient of zero would have been caught."""

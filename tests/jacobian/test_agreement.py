@@ -138,3 +138,8 @@ def test_the_usual_case_is_decided_in_chunks_that_fit_the_cache():
     with Recording():
         assert Agreement(true.to(BF16), true, BF16, grade_of(BF16), 3).is_plain()
     assert sum(sizes) == len(true) and 2**13 <= max(sizes) <= 2**18
+
+
+def test_a_gradient_that_is_nan_since_only_float16_overflows_is_wrong():
+    x = torch.tensor([1.0, 15.0], dtype=torch.float16, requires_grad=True)
+    assert failure_of(lambda x: x.exp().log1p(), x).cause == "wrong_gradient"
