@@ -19,12 +19,29 @@ def test_a_fault_in_a_nearly_constant_float32_function_does_not_pass():
 
 
 @pytest.mark.parametrize(
-    "seed", [1346, 1452, 1827, 2144, 2211, 10685, 11319, 11861, 12464, 12839, 21312, 32552, 37569]
+    "seed",
+    [
+        1346,
+        1452,
+        1827,
+        2144,
+        2211,
+        10685,
+        11319,
+        11861,
+        12464,
+        12839,
+        21312,
+        32552,
+        37569,
+        47716,
+        49666,
+    ],
 )
 def test_rounding_in_a_weak_or_constant_output_is_not_accused(seed):
     assert Case.draw(seed).verdict(faulty=False) != "wrong_gradient"
 
 
-@pytest.mark.parametrize("seed", [21313, 23326, 24797, 36436, 37390])
+@pytest.mark.parametrize("seed", [21313, 23326, 24797, 36436, 37390, 39672, 40675])
 def test_stairs_in_step_with_the_nodes_or_of_two_heights_are_not_accused(seed):
     assert Case.draw(seed).verdict(faulty=False) != "wrong_gradient"

@@ -6,10 +6,9 @@ from typing import Any
 
 from gradconf.call import Call
 from gradconf.checks import load
-from gradconf.culprit.search import MOST_NAMED, find_culprits
+from gradconf.culprit.search import MOST_NAMED, checked_function, find_culprits
 from gradconf.culprit.stand_ins import StandIns, Use
 from gradconf.culprit.witness import witness_of
-from gradconf.custom.identity import identify
 from gradconf.failure import CheckFailed, failure
 from gradconf.function.attempts import attempt
 from gradconf.function.binding import Binding
@@ -58,8 +57,7 @@ def _name_culprit(call: Call, error: CheckFailed, checks: Sequence[str]) -> None
             return
         error.culprit = named = "; ".join(each.label for each in found)
         # Whoever checks `Foo.apply` need not be told that Foo is at fault.
-        owner = getattr(call.request.func, "__self__", None)
-        if not (isinstance(owner, type) and (own := identify(owner)) and own.label in named):
+        if not ((own := checked_function(call)) and own.label in named):
             evidence = dict.fromkeys(each.evidence for each in found)
             # Before a hint, which guesses at what the culprit is known to do.
             known, hint, guess = error.text.partition("\n  Hint:")

@@ -15,7 +15,7 @@ from gradconf.culprit.nans import origin_of_nan
 from gradconf.culprit.replays import Replays
 from gradconf.culprit.tap import at
 from gradconf.culprit.witness import Witness, witness_of
-from gradconf.custom.identity import Identity
+from gradconf.custom.identity import Identity, identify
 from gradconf.custom.recorded import Recorded
 from gradconf.elsewhere import with_short_sweeps
 from gradconf.failure import CheckFailed
@@ -57,6 +57,12 @@ def find_culprits(call: Call, error: CheckFailed, checks: Sequence[str]) -> list
         # Without a share to show for it, a Function that fails alone may still be harmless here.
         checks = [check for check in checks if check != "backward_ad"]
     return _only_one_to_fail(call, checks) if checks else []
+
+
+def checked_function(call: Call) -> Identity | None:
+    """The Function whose `apply` is checked, if nothing is wrapped around it."""
+    owner = getattr(call.request.func, "__self__", None)
+    return identify(owner) if isinstance(owner, type) else None
 
 
 def _if_true(call: Call, witness: Witness | None) -> Witness | None:
@@ -113,7 +119,14 @@ def _confirmed(witness: Witness, functions: Functions, checks: Sequence[str]) ->
     for suspect in replays.guilty()[:MOST_NAMED]:
         if isinstance(suspect, Identity):
             worst = next(each for each in calls if each.identity == suspect)
-            found += filter(None, [_if_it_fails(witness.call, worst, checks)])
+            # Where it is the whole function, checking it alone would only repeat the failure.
+            is_whole = len(calls) == 1 and suspect == checked_function(witness.call)
+            alone = (
+                _failed_alone(worst, checks)
+                if is_whole
+                else _if_it_fails(witness.call, worst, checks)
+            )
+            found += [alone] if alone else []
         elif isinstance(suspect, str):
             found.append(Culprit(suspect, "The mismatch goes without that hook."))
         else:
@@ -135,8 +148,10 @@ def _if_it_fails(call: Call, applied: Applied, checks: Sequence[str]) -> Culprit
     cause = _cause_alone(call, applied.recorded, checks)
     if cause in ("precision", "too_large") and (wide := applied.recorded.widened()):
         cause = _cause_alone(call, wide, checks)
-    if cause not in ("wrong_gradient", "wrong_output"):
-        return None
+    return _failed_alone(applied, checks) if cause in ("wrong_gradient", "wrong_output") else None
+
+
+def _failed_alone(applied: Applied, checks: Sequence[str]) -> Culprit:
     label = "the jvp beside " * (checks == ["forward_ad"]) + applied.identity.label
     return Culprit(label, "It also fails alone, on the tensors that it got.")
 

@@ -31,7 +31,7 @@ Limit = Callable[[Callable[..., Any]], Callable[..., Any]]
 def limiting(binding: Binding) -> Iterator[Limit]:
     """A wrapper that holds a function to a multiple of the module calls at the present inputs."""
     __tracebackhide__ = True
-    if not binding.modules._ran:
+    if not binding.modules.ran:
         yield lambda func: func
         return
     effort = _Effort()

@@ -34,7 +34,7 @@ class Modules:
         self._roots: list[nn.Module] = []
         self._original = self._start = Snapshot(arguments)  # each evaluation begins at `_start`
         self._reset_values: list[Kept] = []
-        self._ran: dict[int, tuple[nn.Module, set[int]]] = {}  # with the parameters that it had
+        self.ran: dict[int, tuple[nn.Module, set[int]]] = {}  # with the parameters that it had
         self._met: dict[int, list[Contents]] = {}  # first seen in the middle of a call
         self._left: dict[int, list[Contents]] = {}
         self._thread = get_ident()
@@ -48,7 +48,7 @@ class Modules:
         __tracebackhide__ = True
         if "torch._dynamo" in sys.modules:
             warnings.filterwarnings("ignore", "Using `torch.compile.module.` when there are global")
-        self._ran = {}
+        self.ran = {}
         entering = register_module_forward_pre_hook(self._enter)
         leaving = register_module_forward_hook(self._leave)
         try:
@@ -101,7 +101,7 @@ class Modules:
             for path, module in held.thing.named_modules(prefix=held.name or _label(held.thing)):
                 names.setdefault(id(module), path)
         running = [each.thing for each in self._held if each.is_called]
-        running += [module for module, _ in self._ran.values()]
+        running += [module for module, _ in self.ran.values()]
         running += [
             module
             for each in self._held
@@ -120,7 +120,7 @@ class Modules:
 
     def _collect(self, module: nn.Module, path: str, found: dict[int, Weight]) -> None:
         table = module._parameters
-        used = self._ran[id(module)][1] if id(module) in self._ran else self._lasting
+        used = self.ran[id(module)][1] if id(module) in self.ran else self._lasting
         for name, tensor in table.items():
             if (
                 tensor is not None
@@ -144,7 +144,7 @@ class Modules:
     def _enter(self, module: nn.Module, _: object) -> None:
         if torch.compiler.is_compiling() or get_ident() != self._thread:
             return
-        self._ran[id(module)] = module, {id(each) for _, each in module._parameters.items()}
+        self.ran[id(module)] = module, {id(each) for _, each in module._parameters.items()}
         if id(module) not in self._original.seen and id(module) not in self._start.seen:
             self._met[id(module)] = self._add(module)
 

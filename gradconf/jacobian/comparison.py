@@ -281,4 +281,4 @@ class Comparison:
     def _measurements(self) -> Measurements:
         self._differences.look_for_casts()
         has_kinks = self._differences.precision.is_double and self._quick.met_kinks
-        return Measurements(self._differences, self._tolerance, self._columns, has_kinks)
+        return Measurements(self._differences, self._sizes, self._columns, has_kinks)

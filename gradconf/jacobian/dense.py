@@ -7,8 +7,7 @@ from torch import Tensor
 
 from gradconf.function.draws import Draws
 from gradconf.function.once import once
-from gradconf.jacobian.sizes import aiming, clear_slopes, finest_aim, typical_slopes
-from gradconf.jacobian.tolerance import Tolerance
+from gradconf.jacobian.sizes import Sizes, aiming, clear_slopes, finest_aim, typical_slopes
 from gradconf.oracles.differences import Differences
 from gradconf.oracles.ladder import measure
 from gradconf.oracles.line import Line
@@ -22,11 +21,11 @@ class Measurements:
     """Dense directions with their slopes, which both modes use."""
 
     def __init__(
-        self, differences: Differences, tolerance: Tolerance, columns: range, has_kinks: bool
+        self, differences: Differences, sizes: Sizes, columns: range, has_kinks: bool
     ) -> None:
         self._has_kinks = has_kinks
         self._differences = differences
-        self._tolerance = tolerance
+        self._sizes = sizes
         self._columns = columns
         self._draws = Draws(differences.subject.inputs.device, stream=7)
         self._kept: dict[tuple[bool, int], tuple[Line, Estimate]] = {}
@@ -55,6 +54,8 @@ class Measurements:
         line = Line(differences, direction, ONE_SIDE if one_sided else BOTH_SIDES)
         found = line, self.along(line, only)
         if number < ROUNDS:
+            if cramped is None:
+                self._sizes.learn(self._columns, *found)
             self._kept[one_sided, number] = found
             self.slopes = [*map(max, self.slopes, typical_slopes(differences, found[1]))]
             self.steepest = self.steepest.maximum(clear_slopes(differences, found[1]).abs_())
@@ -74,7 +75,7 @@ class Measurements:
         __tracebackhide__ = True
         differences, outputs = self._differences, self._differences.subject.outputs
         aim = aiming(
-            differences, differences.precision.aim, finest_aim(differences, self._tolerance)
+            differences, differences.precision.aim, finest_aim(differences, self._sizes.tolerance)
         )
         if only is None:
             found = measure(line, aim).estimate

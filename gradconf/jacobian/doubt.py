@@ -64,13 +64,13 @@ class Doubt:
         """Beyond doubt: by more than the tolerance, the noise, and autograd's own rounding."""
         own, grain, size = self._differences.own, self._differences.precision, self.block_size
         limit = self.allowed(slopes) + MARGIN * self.modulus(slopes.error)
+        is_still = self.modulus(slopes.slope) <= self.modulus(slopes.error)
+        steepest, noise = (each[:, None] for each in self._sizes.of_rows(self.rows))
+        limit += noise * is_still  # a row that dense directions show to be rounded may stand still
         if not grain.is_double:
             # Where nothing moves, large terms may have cancelled exactly, but not in the gradient.
-            residue = 10 * OWN_ROUNDING * own.roundoff * (size.typical or 1)
-            is_still = self.modulus(slopes.slope) <= self.modulus(slopes.error)
-            steepest, noise = (each[:, None] for each in self._sizes.of_rows(self.rows))
+            limit += 10 * OWN_ROUNDING * own.roundoff * (size.typical or 1) * is_still
             limit += MARGIN * grain.roundoff * steepest
-            limit += (residue + noise) * is_still
         return (limit < inf) & (self.distance(slopes) > limit)
 
     def verdict(

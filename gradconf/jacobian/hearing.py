@@ -1,6 +1,6 @@
 """Ladders of steps along one input, from each side: what comes before an accusation."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from math import inf
 
 import torch
@@ -112,11 +112,8 @@ class Hearing:
 
             def aim(estimate: Estimate, scale: float = scale) -> Tensor:
                 magnitude = (estimate.slope.abs() - MARGIN * estimate.error).clamp_(min=0) / scale
-                return (
-                    self._doubt.tolerance.allowed(magnitude.nan_to_num_(0), self._doubt.atol)
-                    * _AIM
-                    * scale
-                )
+                allowed = self._doubt.tolerance.allowed(magnitude.nan_to_num_(0), self._doubt.atol)
+                return allowed * (_AIM * scale)
 
             (slope, error), jumps = measure(self._line(column, own), aim, self._doubt.rows)
             slopes.append(slope / (scale * (own or 1)))
@@ -197,21 +194,31 @@ class Hearing:
         __tracebackhide__ = True
         changed = False
         for offset, column in enumerate(self._doubt.columns):
-            side = int(self._differences.room.away[column])
-            lines = {own: self._line(column, own) for own in (0, side)}
-            for own, line in lines.items():
-                scale = self._scale(column) * (own or 1)
-                near = Estimate(
-                    best.slope[row, offset, None] * scale,
-                    best.error[row, offset, None] * abs(scale),
-                )
-                distance = float(self._doubt.distance(best)[row, offset]) * abs(scale)
-                is_widest = line.widest == lines[side].widest
-                if is_widest and keeps_its_slope(line, self._doubt.rows[row, None], near, distance):
-                    break
-                if found := over_the_stairs(line, self._doubt.rows[row, None], near, distance):
-                    best.slope[row, offset] = found.slope[0] / scale
-                    best.error[row, offset] = found.error[0] / abs(scale)
-                    changed = True
-                    break
+            given = float(self._doubt.analytical[row, offset])
+            distance = float(self._doubt.distance(best)[row, offset])
+            near = Estimate(best.slope[row, offset, None], best.error[row, offset, None])
+            found = list(self._over_stairs(column, self._doubt.rows[row, None], near, distance))
+            if found:
+                nearest = min(found, key=lambda each: abs(given - each[0]) - MARGIN * each[1])
+                best.slope[row, offset], best.error[row, offset] = nearest
+                changed = True
         return changed
+
+    def _over_stairs(
+        self, column: int, row: Tensor, near: Estimate, distance: float
+    ) -> Iterator[tuple[float, float]]:
+        """Slopes and errors from both sides, and from the one with more room."""
+        __tracebackhide__ = True
+        roomy = int(self._differences.room.away[column])
+        for side in (0, roomy):
+            line, scale = self._line(column, side), self._scale(column) * (side or 1)
+            given = (
+                row,
+                Estimate(near.slope * scale, near.error * abs(scale)),
+                distance * abs(scale),
+            )
+            is_widest = line.widest == self._line(column, roomy).widest
+            if is_widest and keeps_its_slope(line, *given):
+                return
+            if found := over_the_stairs(line, *given):
+                yield float(found.slope) / scale, float(found.error) / abs(scale)

@@ -139,7 +139,8 @@ class QuickProbes:
                 apply = partial(assembled, jacobian, self._columns) if in_pieces else jacobian.apply
                 draws = self._draws if number or fixed else None
                 tester = jacobian.tester(draws, units.emphasis, apply)
-                used.append((tester, units))
+                if self._differences.room.cramped(probe.step.reach, self._columns) is not None:
+                    used.append((tester, units))
             analytical, looks, reach = tester.analytical(probe.direction), 1, probe.step.reach
             residual = self._residual(analytical, tester.numerical(probe.slope), units)
             if other := steps.second_look(probe, residual, units.least):

@@ -28,7 +28,7 @@ class Sizes:
         self._differences = differences
         self._draws = Draws(differences.subject.inputs.device, stream=6)
         self._lines: list[Estimate] = []  # along all inputs: the clear slopes, and all errors
-        self._known: dict[range, list[tuple[float, float]]] = {}
+        self._known: dict[range, list[list[tuple[float, float]]]] = {}  # for each direction
 
     def of(self, output: int, input: int) -> Size:
         __tracebackhide__ = True
@@ -69,28 +69,38 @@ class Sizes:
         every = range(self._differences.subject.inputs.size)
         return max(steepest for _, steepest in self._measured(every))
 
+    def learn(self, columns: range, line: Line, estimate: Estimate) -> None:
+        """From a direction that moves all of these inputs, whoever has measured it."""
+        differences, outputs = self._differences, self._differences.subject.outputs
+        if not self._wants(columns):
+            return
+        slopes = clear_slopes(differences, estimate)
+        slopes *= sqrt(len(columns)) / float(line.direction.norm())
+        if len(columns) == differences.subject.inputs.size:
+            self._lines.append(Estimate(slopes, estimate.error))
+        found = []
+        for part in outputs.parts:
+            own = outputs.of(part, slopes)
+            norm = _typical(own) * sqrt(own.count_nonzero())
+            found.append((typical_entry(norm, part.size, len(columns)), largest(own)))
+        self._known.setdefault(columns, []).append(found)
+
+    def _wants(self, columns: range) -> bool:
+        has_few_rows = (
+            min(part.size for part in self._differences.subject.outputs.parts) < _FEW_ROWS
+        )
+        return len(self._known.get(columns, ())) <= has_few_rows
+
     def _measured(self, columns: range) -> list[tuple[float, float]]:
         """For each output, a typical entry and the largest slope."""
         __tracebackhide__ = True
-        if columns not in self._known:
-            differences, outputs = self._differences, self._differences.subject.outputs
-            found = [(0.0, 0.0)] * len(outputs.parts)
-            for _ in range(1 + (min(part.size for part in outputs.parts) < _FEW_ROWS)):
-                direction = self._draws.direction(differences.subject.inputs, columns)
-                direction = direction * differences.room.scales
-                line = Line.roomiest(differences, direction, differences.precision.dense_reach)
-                estimate = measure(line, aiming(differences, _ROUGHLY)).estimate
-                slopes = clear_slopes(differences, estimate)
-                slopes *= sqrt(len(columns)) / float(line.direction.norm())
-                if len(columns) == differences.subject.inputs.size:
-                    self._lines.append(Estimate(slopes, estimate.error))
-                for output, part in enumerate(outputs.parts):
-                    own = outputs.of(part, slopes)
-                    norm = _typical(own) * sqrt(own.count_nonzero())
-                    size = typical_entry(norm, part.size, len(columns)), largest(own)
-                    found[output] = max(found[output], size)
-            self._known[columns] = found
-        return self._known[columns]
+        differences = self._differences
+        while self._wants(columns):
+            direction = self._draws.direction(differences.subject.inputs, columns)
+            direction = direction * differences.room.scales
+            line = Line.roomiest(differences, direction, differences.precision.dense_reach)
+            self.learn(columns, line, measure(line, aiming(differences, _ROUGHLY)).estimate)
+        return list(map(max, zip(*self._known[columns], strict=True)))
 
 
 def value_of(differences: Differences, output: int) -> float:

@@ -47,6 +47,7 @@ class CastWatcher(TorchFunctionMode):
         self._shaken = {cast.number: (_roundoff(cast.dtype), force) for cast in shaken}
         self._stream = stream
         self._count = 0
+        self._rounded: dict[int, Tensor] = {}  # what came of shaken casts, and is still as narrow
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
@@ -62,6 +63,17 @@ class CastWatcher(TorchFunctionMode):
             if wider:
                 total = sum(_fingerprint(each) for each in wider)
                 self.casts.append(Cast(number, target.dtype, total))
+        if self._shaken and isinstance(target, Tensor) and _is_float(target.dtype):
+            return self._followed(number, args, target, result)
+        return result
+
+    def _followed(self, number: int, args: Any, target: Tensor, result: Any) -> Any:
+        """A flat function rounds a shake of its argument away, so shake what is widened again."""
+        narrow = [_roundoff(each.dtype) for each in _tensors(args) if id(each) in self._rounded]
+        if number in self._shaken or _roundoff(target.dtype) in narrow:
+            self._rounded[id(target)] = target
+        elif len(narrow) == len([*filter(torch.is_tensor, args)]) == 1 and target is result:
+            return self._shake(result, narrow[0], 1)
         return result
 
     def _shake(self, given: Any, roundoff: float, force: int) -> Any:
