@@ -7,15 +7,17 @@ from typing import Any
 from gradconf.config.fields import Settings
 from gradconf.explain.messages import explain, too_large
 from gradconf.failure import CheckFailed, CheckOverflowed, GradcheckError, failure
+from gradconf.function.attempts import attempt
 from gradconf.function.modes import Mode, Reverse, require_repeatable_values
+from gradconf.function.noise import gradient_noise
 from gradconf.function.once import once
-from gradconf.function.space import largest
+from gradconf.function.space import CPU, largest
 from gradconf.function.subject import Subject
 from gradconf.function.upstream import as_plain_call, torch_gradcheck
 from gradconf.jacobian.comparison import Comparison, Limits
 from gradconf.jacobian.modes import ByColumns, ByRows, Jacobian
 from gradconf.jacobian.sizes import Sizes
-from gradconf.jacobian.tolerance import Tolerance
+from gradconf.jacobian.tolerance import GROSS, Tolerance
 from gradconf.jacobian.vacuity import has_clear_entry
 from gradconf.jacobian.verdict import Shown, Verdict
 from gradconf.oracles.differences import Differences
@@ -48,6 +50,20 @@ class Derivatives:
         __tracebackhide__ = True
         if self.reference and self._twins.by_reference(self.reference, mode, columns):
             return
+        known, in_double = len(self.verdicts), None
+        if columns and self._widens_cheaply:  # it is sharper, and takes a third of the work
+            try:
+                return self._by_wider_dtype(mode, columns)
+            except CheckFailed as error:
+                in_double = error
+                del self.verdicts[known:]
+        self._ask_each_oracle(mode, columns)
+        # An iteration that suits float32 may miss float64's tolerance, but it drops no path.
+        if in_double and in_double.cause == "wrong_gradient" and in_double.analytical == 0:
+            raise in_double
+
+    def _ask_each_oracle(self, mode: Mode, columns: range) -> None:
+        __tracebackhide__ = True
         known, undecided = len(self.verdicts), None
         for oracle in self._oracles(columns):
             tried = self.verdicts[known:]
@@ -62,10 +78,19 @@ class Derivatives:
                     undecided = error
             else:
                 del self.verdicts[known:-1]
-                self._was_widened |= oracle != self._by_differences
                 return
         assert undecided is not None
         raise undecided
+
+    @once
+    def _widens_cheaply(self) -> bool:
+        """Compiled code may misread float64 or be compiled anew, and devices are slow in it."""
+        __tracebackhide__ = True
+        subject = self._subject
+        if not self._may_widen or self._is_coarse or self._differences.left_torch:
+            return False
+        is_compiled = any("Compiled" in each.__name__ for each in subject.binding.functions)
+        return not is_compiled and all(part.device == CPU for part in subject.inputs.parts)
 
     def _oracles(self, columns: range) -> list[Callable[[Mode, range], None]]:
         """Each is asked only if those before it decide nothing."""
@@ -81,15 +106,26 @@ class Derivatives:
     def _by_wider_dtype(self, mode: Mode, columns: range) -> None:
         __tracebackhide__ = True
         self._twins.by_wider_dtype(mode, columns)
+        self._was_widened = True
 
     def _may_be_a_residue(self, tried: list[Verdict]) -> bool:
         """Where terms cancel, float32 leaves a residue in the gradient that float64 does not."""
         __tracebackhide__ = True
-        return any(each.shown is Shown.DISPUTED for each in tried) or bool(
+        if any(each.shown is Shown.DISPUTED for each in tried):
+            return True
+        return attempt(self._has_gross_rounding) is True or bool(
             self._twins.ask_wider(
                 lambda wide: Derivatives(wide, self._settings)._sizes.has_a_still_output()
             )
         )
+
+    def _has_gross_rounding(self) -> bool:
+        __tracebackhide__ = True
+        subject = self._subject
+        reverse = Reverse(subject, self._settings.nondet_tol)
+        cotangents, (_, gradient) = dict(enumerate(reverse.cotangents())), reverse.first
+        noise = gradient_noise(subject, cotangents, gradient, subject.dtype)
+        return largest(noise) > GROSS * largest(gradient)
 
     def _by_differences(self, mode: Mode, columns: range) -> None:
         __tracebackhide__ = True

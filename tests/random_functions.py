@@ -3,6 +3,7 @@
 import random
 import warnings
 from collections import Counter
+from math import isfinite
 from typing import NamedTuple
 
 import torch
@@ -158,7 +159,9 @@ class Case(NamedTuple):
             try:
                 CHECKERS[self.order][1](self.func(faulty=faulty), self.inputs(), **self.options)
             except gradconf.CheckFailed as error:
-                return error.cause
+                # An overflow inside a float16 term can spoil the gradient of a right formula.
+                is_nan = isinstance(error.analytical, float) and not isfinite(error.analytical)
+                return "not finite" if is_nan else error.cause
         return "pass"
 
     def jacobians(self):

@@ -447,11 +447,17 @@ def test_without_a_wider_version():
     assert gradcheck(only_in(BF16, sine), narrow(9), reference=torch.sin)
 
 
-def test_float32_is_widened_only_where_it_decides_nothing():
-    seen = set()
+def test_float32_that_stays_in_torch_passes_in_few_evaluations():
+    counted = counting(sine)
+    assert gradcheck(counted, narrow(1000, dtype=torch.float32))
+    assert counted.calls <= 20
+
+
+def test_float32_that_leaves_torch_is_widened_only_where_it_decides_nothing():
+    seen = {}
     x = narrow(9, dtype=torch.float32)
-    assert gradcheck(lambda x: seen.add(x.dtype) or x.sin(), x, strict=True)
-    assert seen == {torch.float32}
+    assert gradcheck(lambda x: (seen.update({x.dtype: x.data_ptr()}), x.sin())[1], x)
+    assert [*seen] == [torch.float32]
     assert gradcheck(lambda x: 1e6 + x.sin(), x, check_nonzero_grad=True)
     assert failure_of(lambda x: 1e6 + scaled_gradient(x, 1.1), x).cause == "wrong_gradient"
     assert failure_of(only_in(torch.float32, lambda x: 1e6 + x.sin()), x).cause == "precision"
@@ -564,3 +570,9 @@ def test_ties_hide_no_fault():
     equal = torch.ones(6, dtype=BF16, requires_grad=True)
     halved = custom(lambda x: x - x.mean(), lambda x, g: (g - g.mean()) / 2)
     assert failure_of(halved, equal, reference=lambda x: x - x.mean()).cause == "wrong_gradient"
+
+
+def test_float64_shows_a_dropped_path_that_is_under_the_noise_of_float32():
+    inputs = narrow(2000, dtype=torch.float32), narrow(3, dtype=torch.float32)
+    error = failure_of(lambda x, b: x.square().sum() + 1e-4 * b.detach().square().sum(), inputs)
+    assert (error.cause, error.input) == ("wrong_gradient", "inputs[1]")

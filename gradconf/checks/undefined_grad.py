@@ -62,7 +62,7 @@ def _is_filled_with_zeros(call: Call) -> bool:
 def _pull_back(call: Call, undefined: set[int]) -> Sequence[Tensor | None]:
     __tracebackhide__ = True
     results = [
-        _Undefined()(each.sum()) if n in undefined else each
+        _Undefined()(each.sum() if _has_sums(each) else each) if n in undefined else each
         for n, each in enumerate(call.reverse.graph())
     ]
     return call.subject.pull_back(results, zeros_for(results))
@@ -81,6 +81,10 @@ def _backward(call: Call, undefined: list[int]) -> None:
                 f"the gradient of {part.path} is not zero when that of {paths} is undefined",
                 input=part.path,
             )
+
+
+def _has_sums(tensor: Tensor) -> bool:
+    return tensor.itemsize > 1 and tensor.dtype is not torch.complex32
 
 
 def _forward(call: Call, undefined: list[int]) -> None:

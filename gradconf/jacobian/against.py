@@ -87,7 +87,7 @@ class Against:
         """Only a fault counts here, since the dense vector has shown all that needs resolving."""
         __tracebackhide__ = True
         sizes: list[float] = []
-        for name, other in product.specials(dense, self._settings.check_linearity):
+        for name, other in product.specials(dense):
             # A few outputs may be saturated, where a right gradient has lost all its own digits.
             sizes = sizes or [rms(each) for each in actual]
             found = self._along(product, other, product.actual(other), sizes)

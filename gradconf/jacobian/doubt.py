@@ -8,7 +8,7 @@ from torch import Tensor
 from gradconf.config.fields import DEFAULTS
 from gradconf.jacobian.modes import Jacobian
 from gradconf.jacobian.sizes import Sizes
-from gradconf.jacobian.tolerance import OWN_ROUNDING, Size
+from gradconf.jacobian.tolerance import GROSS, OWN_ROUNDING, UNFELT, Size
 from gradconf.jacobian.verdict import Entry, Shown, Verdict
 from gradconf.oracles.precision import MARGIN
 from gradconf.oracles.stencils import Estimate
@@ -57,21 +57,41 @@ class Doubt:
         excused = self.tolerance.excuses(
             distance, error, magnitude, self.block_size, self._differences
         )
+        excused &= ~self._is_drowned(error)
         self.used_noise |= bool((excused & (error > self.tolerance.torchs(magnitude))).any())
         return agrees | excused
 
     def differs(self, slopes: Estimate) -> Tensor:
-        """Beyond doubt: by more than the tolerance, the noise, and autograd's own rounding."""
+        """By more than the tolerance, the noise, and autograd's own rounding."""
         own, grain, size = self._differences.own, self._differences.precision, self.block_size
-        limit = self.allowed(slopes) + MARGIN * self.modulus(slopes.error)
-        is_still = self.modulus(slopes.slope) <= self.modulus(slopes.error)
-        steepest, noise = (each[:, None] for each in self._sizes.of_rows(self.rows))
-        limit += noise * is_still  # a row that dense directions show to be rounded may stand still
+        limit = self._limit(slopes)
         if not grain.is_double:
             # Where nothing moves, large terms may have cancelled exactly, but not in the gradient.
-            limit += 10 * OWN_ROUNDING * own.roundoff * (size.typical or 1) * is_still
-            limit += MARGIN * grain.roundoff * steepest
+            limit += 10 * OWN_ROUNDING * own.roundoff * (size.typical or 1) * self._is_still(slopes)
+            limit += MARGIN * grain.roundoff * self._sizes.of_rows(self.rows).slope[:, None]
         return (limit < inf) & (self.distance(slopes) > limit)
+
+    def may_be_a_stair(self, slopes: Estimate) -> Tensor:
+        """A row that crosses too few stairs to show them, where other steps or rows have."""
+        differences = self._differences
+        stair = differences.stairs[differences.subject.outputs.part_at(int(self.rows[0]))]
+        noise = self._sizes.of_rows(self.rows).error[:, None] * self._is_still(slopes)
+        noise += MARGIN**2 * stair / differences.precision.widest_reach
+        return self.distance(slopes) <= self._limit(slopes) + noise
+
+    def _limit(self, slopes: Estimate) -> Tensor:
+        return self.allowed(slopes) + MARGIN * self.modulus(slopes.error)
+
+    def _is_still(self, slopes: Estimate) -> Tensor:
+        return self.modulus(slopes.slope) <= self.modulus(slopes.error)
+
+    def _is_drowned(self, error: Tensor) -> Tensor:
+        """Torch's atol excuses noise in float64, but not where that is all of a small function."""
+        own, size = self._differences.own, self.block_size
+        claimed = self.modulus(self.analytical)
+        is_claimed = claimed > max(UNFELT * size.value, 10 * OWN_ROUNDING * own.roundoff)
+        is_scaled = own.is_double and self.tolerance.follows_scale
+        return is_claimed & (error > GROSS * claimed.clamp(min=size.typical)) & is_scaled
 
     def verdict(
         self,

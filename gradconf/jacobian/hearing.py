@@ -12,6 +12,7 @@ from gradconf.oracles.differences import Differences
 from gradconf.oracles.ladder import (
     RUNG,
     Measured,
+    blurs_features,
     fixed_aim,
     keeps_its_slope,
     measure,
@@ -66,6 +67,9 @@ class Hearing:
             has_jumps |= self._restate(best, row)
             open_ &= ~doubt.agrees(best) | kink
             wrong &= doubt.differs(best)
+            wrong[row] &= ~doubt.may_be_a_stair(best)[row]
+            if wrong[row].any() and self._is_blurred(best, row):
+                wrong[row], best.error[row] = False, inf
             if wrong[row].any():
                 width = self._stair_width(best, row)
                 if not width >= TORCH_STEP:
@@ -146,6 +150,17 @@ class Hearing:
             )
         return width
 
+    def _is_blurred(self, best: Estimate, row: int) -> bool:
+        __tracebackhide__ = True
+        distances = (self._doubt.analytical[row] - best.slope[row]).abs()
+        offset = int(distances.argmax())
+        column, distance = self._doubt.columns[offset], float(distances[offset])
+        side = 0 if self._is_roomy() else int(self._differences.room.away[column])
+        scale = self._scale(column) * (side or 1)
+        given = (float(each[row, offset]) * scale for each in (best.slope, self._doubt.analytical))
+        line, rows = self._line(column, side), self._doubt.rows[row, None]
+        return 0 < distance < inf and blurs_features(line, rows, *given)
+
     def _breaks(self, side: int, slopes: Estimate, allowed: Tensor) -> Tensor:
         unresolved = ~(slopes.error <= allowed)
         if not unresolved.any():
@@ -220,5 +235,5 @@ class Hearing:
             is_widest = line.widest == self._line(column, roomy).widest
             if is_widest and keeps_its_slope(line, *given):
                 return
-            if found := over_the_stairs(line, *given):
+            for found in over_the_stairs(line, *given):
                 yield float(found.slope) / scale, float(found.error) / abs(scale)

@@ -126,12 +126,11 @@ class Judge:
         return verdict
 
     def _passes_in_torch(self, doubt: Doubt) -> Tensor:
-        """What is not confirmed to be wrong passes if it passes torch's own test."""
+        """What is not confirmed to be wrong passes if it passes torch's test, at its own scale."""
         __tracebackhide__ = True
         differences = self._differences
         if not differences.own.is_double and differences.eps is None:
             return torch.zeros_like(doubt.analytical, dtype=torch.bool)
         step = differences.eps or TORCH_STEP
         found = torch.stack([differences.central(c, step)[doubt.rows] for c in doubt.columns], 1)
-        atol = self._tolerance.atol if differences.precision.is_double else doubt.atol
-        return self._match(doubt.analytical, found, doubt.rows, len(doubt.columns), atol)
+        return self._match(doubt.analytical, found, doubt.rows, len(doubt.columns), doubt.atol)

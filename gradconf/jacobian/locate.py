@@ -13,7 +13,7 @@ from gradconf.jacobian.modes import Jacobian, Probe
 from gradconf.jacobian.sizes import Sizes
 from gradconf.jacobian.tolerance import GROSS, Tolerance
 from gradconf.jacobian.verdict import Region, Shown, Verdict
-from gradconf.oracles.ladder import fixed_aim, measure, over_the_stairs
+from gradconf.oracles.ladder import blurs_features, fixed_aim, measure, over_the_stairs
 from gradconf.oracles.line import Line
 from gradconf.oracles.precision import MARGIN
 from gradconf.oracles.stencils import BOTH_SIDES, Estimate
@@ -188,10 +188,9 @@ class Search:
         )
         analytical, estimate = along(line.direction), self._measure(line, row, 0)
         rows = torch.tensor([row], device=direction.device)
-        estimate = (
-            over_the_stairs(line, rows, estimate, abs(analytical - float(estimate.slope)))
-            or estimate
-        )
+        distance = abs(analytical - float(estimate.slope))
+        estimates = over_the_stairs(line, rows, estimate, distance) or [estimate]
+        estimate = min(estimates, key=lambda each: abs(analytical - float(each.slope)))
         slope, error = map(float, estimate)
         size = self._sizes.of(self._jacobian.subject.outputs.part_at(row), input)
         length = float(line.direction.abs().sum())
@@ -200,6 +199,8 @@ class Search:
         if by_rows := self._jacobian.by_rows():
             allowed += tolerance.rtol * float(by_rows.row(row).abs().dot(line.direction.abs()))
         if isnan(slope) or not abs(analytical - slope) > allowed + MARGIN * error:
+            return None
+        if abs(analytical) < inf and blurs_features(line, rows, slope, analytical):
             return None
         return Verdict(Shown.WRONG, Region(row, input, box, analytical, slope, error))
 

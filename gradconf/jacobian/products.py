@@ -17,7 +17,7 @@ from gradconf.function.subject import Subject
 from gradconf.function.twin import Twin
 
 _SPARSE = 0.75  # draws above it are a quarter of all
-_SMALL = 2**20  # elements, up to which passes are cheap beside the rest of a test
+_SMALL = 2**20  # elements; torch could check no more, and the sparse pass finds the same shortcuts
 _MOST_ALONE = 16  # tensors that get a pass of their own, which keeps the work linear
 
 Kind = Literal["output", "gradient", "tangent"]
@@ -55,15 +55,13 @@ class Product:
         vector = self.draw()
         return vector, self.actual(vector)
 
-    def specials(self, dense: Tensors, at_any_size: bool) -> Iterator[tuple[str, Tensors]]:
+    def specials(self, dense: Tensors) -> Iterator[tuple[str, Tensors]]:
         """No dense vector reaches code that treats zeros or signs specially."""
-        is_small, source = len(self.span) <= _SMALL, self.source
-        if not (is_small or at_any_size):
-            return
+        source = self.source
         vector, position = source.flatten(dense), spot(self.span)
         if len(self.span) > 1:
             yield "sparse", source.split(vector.where(vector > _SPARSE * largest(vector), 0).neg_())
-        if is_small:
+        if len(self.span) <= _SMALL:
             yield "one-hot", source.split(source.unit(position).mul_(-vector[position]))
 
     def alone(self, vector: Tensors) -> Iterator[tuple[str, Tensors]]:

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch._ops import OpOverload, OpOverloadPacket
 from torch.overrides import TorchFunctionMode
 
 from gradconf.function.draws import Draws
@@ -21,6 +22,8 @@ from gradconf.function.subject import Subject
 # In roundings. In a sum the effects of one shake cancel too often. A term as flat as a sigmoid may
 # round both away, and only then is it worth risking that a harder one flips a comparison.
 _SHAKES, _HARD_SHAKE = (1, 1), 16
+_EXPORTS = (Tensor.data_ptr, Tensor.numpy, Tensor.__array__, Tensor.__dlpack__)
+_OPERATORS = (OpOverload, OpOverloadPacket)  # of `torch.ops`, where extensions put theirs
 _roundoff = cache(lambda dtype: torch.finfo(dtype).eps if _is_float(dtype) else 0.0)
 
 
@@ -43,6 +46,7 @@ class CastWatcher(TorchFunctionMode):
     ) -> None:
         super().__init__()
         self.casts: list[Cast] = []
+        self.left_torch = False  # other code has been given a tensor's memory
         self._own = _roundoff(dtype)
         self._shaken = {cast.number: (_roundoff(cast.dtype), force) for cast in shaken}
         self._stream = stream
@@ -53,6 +57,8 @@ class CastWatcher(TorchFunctionMode):
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         number = self._count = self._count + 1
+        if func in _EXPORTS or isinstance(func, _OPERATORS):
+            self.left_torch = True
         if number in self._shaken:
             args = [self._shake(each, *self._shaken[number]) for each in args]
         result = func(*args, **(kwargs or {}))

@@ -35,6 +35,8 @@ class Differences:
         if not self.magnitude < inf and (infinite := subject.value.isinf()).any():
             self.left_out = infinite
             self.magnitude = float(subject.value[~infinite].norm())
+        self.stairs = [0.0] * len(subject.outputs.parts)  # the highest that each has shown so far
+        self.left_torch = False  # known with `precision`
         self._is_watched = False
 
     @property
@@ -68,8 +70,10 @@ class Differences:
         self._is_watched = True
         keep = partial(self._change, rows)
         changes = subject.around(direction, steps, watcher and watcher.watching(), keep)
-        if watcher and watcher.casts:
-            self._measure_inner_rounding()
+        if watcher:
+            self.left_torch = watcher.left_torch
+            if watcher.casts:
+                self._measure_inner_rounding()
         return changes
 
     def look_for_casts(self) -> None:

@@ -6,7 +6,8 @@ bisection stands still between its jumps, and only the larger steps see its slop
 """
 
 from collections.abc import Callable, Iterator
-from math import inf, nan
+from math import ceil, inf, log2, nan, sqrt
+from statistics import fmean
 from typing import NamedTuple
 
 import torch
@@ -26,6 +27,7 @@ _CLEAR_AMONG_MANY, _REACHES = 128, 3
 _CLEAR_IF_STRAIGHT = 2**16  # with no curvature to allow for, even two kinks seldom look like a jump
 _CLEAR_ALONE = 8  # for one entry: a secant this much nearer to one slope than the other is is on it
 _LONG_SUM = 256  # spacings of an output's largest value: the most misfit that its rounding leaves
+_PLACES = 8  # whose slopes all have one sign by chance in a zigzag once in 250 times
 _INSIDE_A_STAIR = 256  # a clean window may end just short of a jump, so measure well inside it
 _UNDER_A_STAIR = 2.0**-30  # a 32nd of the narrowest stair that a single difference could fit on
 # Of an output: a jump as low as this is a rounding, even if too few lie in reach to show a slope.
@@ -56,13 +58,15 @@ def measure(line: Line, aim: Aim, rows: Tensor | None = None) -> Measured:
     stairs = below[_on_a_staircase(line, fine.of(below), rows[below], lowest)]
     on_stairs = torch.zeros_like(rows, dtype=torch.bool)
     if len(stairs):
-        best.slope[stairs], best.error[stairs] = _over_many_stairs(line, rows[stairs], line.first)
+        best.slope[stairs], best.error[stairs] = _over_many_stairs(line, rows[stairs], line.first)[
+            -1
+        ]
         on_stairs[stairs] = True
     return Measured(best, on_stairs)
 
 
-def over_the_stairs(line: Line, row: Tensor, near: Estimate, distance: float) -> Estimate | None:
-    """The slope of one row at larger steps, if `near` may be only that of one stair.
+def over_the_stairs(line: Line, row: Tensor, near: Estimate, distance: float) -> list[Estimate]:
+    """What the slope of one row may be at larger steps, if `near` may be only that of one stair.
 
     `distance` is what is to be explained: how far autograd is from `near`.
     """
@@ -75,13 +79,19 @@ def over_the_stairs(line: Line, row: Tensor, near: Estimate, distance: float) ->
         if rough == inf and (conflict or MARGIN**2 * window.error >= distance):
             # The first jump is best seen at the first reach that is not clean.
             height = line.jump_height(float(near.slope), distance, reach, row)
+            misfit = float(window.error) * reach
+            if differences.own.is_double and misfit < _LONG_SUM * float(line.rounding(row)):
+                height = height or misfit  # stairs so low are lost in the rounding of the value
             if not height:
-                return None  # it is curvature or a kink that is rough
+                return []  # it is curvature or a kink that is rough
+            if height < _LAST_DIGITS * value:
+                output = differences.subject.outputs.part_at(int(row))
+                differences.stairs[output] = max(differences.stairs[output], height)
             if height * line.stencil.misfit_gain * MARGIN**3 > distance * reach:
                 rough = reach  # otherwise higher stairs may follow
         if rough < inf and (conflict or height < _LAST_DIGITS * value):
             return _over_many_stairs(line, row, rough, height)
-    return None
+    return []
 
 
 def keeps_its_slope(line: Line, row: Tensor, near: Estimate, distance: float) -> bool:
@@ -89,6 +99,34 @@ def keeps_its_slope(line: Line, row: Tensor, near: Estimate, distance: float) ->
     __tracebackhide__ = True
     secant = line.rise(line.widest, row) / line.widest
     return abs(float(secant - near.slope)) < distance / MARGIN**2
+
+
+def blurs_features(line: Line, row: Tensor, slope: float, claimed: float) -> bool:
+    """Whether `slope` is only a mean over a pole or over kinks, where small steps show `claimed`.
+
+    On a staircase they may too, but there they show the same everywhere. Two sizes of them must
+    tell, since one may be that of the stairs.
+    """
+    __tracebackhide__ = True
+    differences, distance, sides = line.differences, abs(claimed - slope), line.stencil.sides
+    finest = line.finest * differences.own.roundoff / differences.precision.roundoff
+    finest = max(finest, MARGIN**3 * float(differences.spacing[row]) / distance)
+    count = _PLACES // len(sides)  # unevenly, so as to keep in step with nothing
+    places = [s * round(64 * sqrt(n / count)) / 64 for n in range(1, count + 1) for s in sides]
+
+    def local(step: float, tiny: float) -> float:
+        before, after = line.changes([step - tiny, step], row)[:, 0].tolist()
+        return float(after - before) / tiny
+
+    def is_blurred(tiny: float) -> bool:
+        here = float(line.changes([tiny], row)) / tiny
+        if not abs(here - claimed) < distance * (1 - 1 / MARGIN):
+            return False
+        elsewhere = fmean(local(line.first * each, tiny) for each in places)
+        return not abs(elsewhere - here) < abs(here - slope) / MARGIN
+
+    tinies = {2.0 ** ceil(log2(max(finest, least))) for least in (0, _UNDER_A_STAIR)}
+    return max(tinies) < line.first / _PLACES and all(map(is_blurred, sorted(tinies)))
 
 
 def has_jumps(line: Line, reach: float, least: float, is_straight: bool) -> bool:
@@ -107,24 +145,32 @@ def _upward(line: Line, reach: float) -> Iterator[float]:
         yield (reach := min(reach * RUNG, line.widest))
 
 
-def _over_many_stairs(line: Line, rows: Tensor, start: float, height: float = 0.0) -> Estimate:
+def _over_many_stairs(
+    line: Line, rows: Tensor, start: float, height: float = 0.0
+) -> list[Estimate]:
     """The best estimate above a reach that shows jumps, whose height may only then be known.
 
     An accusation comes with a `height`. It counts as noise, since stairs in step with the nodes
-    leave no misfit, and an estimate then gives way to one over higher stairs.
+    leave no misfit, and an estimate then gives way to one over higher stairs. Since those may
+    be a pole instead, the estimates that the best one contradicts are listed before it.
     """
     __tracebackhide__ = True
-    best = line.window(start, rows)
+    best = first = line.window(start, rows)
     loudest = (best.error * start).clamp_(min=height * line.stencil.noise_gain)
-    best, level = best._replace(error=best.error + inf), loudest
+    best, level, overruled = best._replace(error=best.error + inf), loudest, []
     for reach in _upward(line, min(start * RUNG, line.widest)):
         window, before = line.window(reach, rows), loudest
         loudest = loudest.maximum(window.error * reach)
         is_higher = (loudest < RUNG / 2 * before) & (loudest > RUNG**3 * level) & bool(height)
         is_better = (loudest / reach < best.error) | is_higher
-        best = Estimate(window.slope, loudest / reach).where(is_better, best)
+        wider = Estimate(window.slope, loudest / reach)
+        if not height:
+            is_better &= ~_conflict(wider, first) | (best.error == inf)
+        elif is_better & _conflict(wider, best):
+            overruled.append(best)
+        best = wider.where(is_better, best)
         level = loudest.where(is_better, level)
-    return best
+    return [*overruled, best]
 
 
 def _conflict(first: Estimate, second: Estimate) -> Tensor:

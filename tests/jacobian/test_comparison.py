@@ -17,6 +17,7 @@ from tests.functions import (
     failure_of,
     leaf,
     leaf_of,
+    only_narrow,
     scaled_gradient,
     sine,
     with_entries,
@@ -187,7 +188,7 @@ def test_ladders_prove_what_no_single_step_suits():
 
 
 def test_a_well_resolved_float32_function_needs_no_groups():
-    verdict = decided(sine, leaf(500, dtype=torch.float32))
+    verdict = decided(only_narrow(sine), leaf(500, dtype=torch.float32))
     assert (verdict.route, verdict.shown.name) == ("ladders of steps", "WITHIN_NOISE")
     assert verdict.evaluations <= 48
 

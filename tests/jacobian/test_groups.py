@@ -26,7 +26,7 @@ def test_the_last_block_of_a_cross_entropy(last_block, dtype):
 
 
 def test_a_right_cross_entropy_is_confirmed_in_groups():
-    verdict = decided(cross_entropy(1), leaf(ROWS, CLASSES, dtype=torch.float32))
+    verdict = decided(only_narrow(cross_entropy(1)), leaf(ROWS, CLASSES, dtype=torch.float32))
     assert (verdict.route, verdict.shown.name) == ("groups of inputs", "WITHIN_NOISE")
     assert verdict.evaluations < 120
 
@@ -45,7 +45,9 @@ def test_a_faint_region_is_named():
 @pytest.mark.parametrize("factor", [0, 1, 1.05])
 def test_a_mean_of_many_is_confirmed_as_a_whole(factor, options):
     x = leaf(300_000, dtype=torch.float32)
-    verdict = decided(lambda x: scaled_gradient(x, factor).square().mean() + 3, x, **options)
+    verdict = decided(
+        only_narrow(lambda x: scaled_gradient(x, factor).square().mean() + 3), x, **options
+    )
     assert verdict.shown.name == ("WITHIN_NOISE" if factor == 1 else "WRONG")
 
 

@@ -8,18 +8,18 @@ from tests.functions import counting, custom, failure_of
 from tests.test_twins import narrow
 
 
-def test_a_large_kernel_gets_three_backward_passes():
+def test_a_large_kernel_gets_four_backward_passes():
     backward = counting(lambda x, g: g * 2)
     assert gradcheck(
         custom(lambda x: x * 2, backward), narrow(2**20 + 1), reference=lambda x: x * 2
     )
-    assert backward.calls == 3
+    assert backward.calls == 4
 
 
-@pytest.mark.parametrize(("size", "options"), [(2**15, {}), (2**20 + 1, {"check_linearity": True})])
-def test_a_shortcut_for_zeros_in_a_large_kernel(size, options):
+@pytest.mark.parametrize("size", [2**15, 2**20 + 1])
+def test_a_shortcut_for_zeros_in_a_large_kernel(size):
     func = custom(torch.clone, lambda x, g: g * (3 * g.count_nonzero() > g.numel()))
-    assert "sparse" in str(failure_of(func, narrow(size), reference=torch.clone, **options))
+    assert "sparse" in str(failure_of(func, narrow(size), reference=torch.clone))
 
 
 def test_the_passes_for_many_outputs_are_limited():

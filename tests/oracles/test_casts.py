@@ -84,3 +84,11 @@ def test_a_function_without_casts_pays_no_evaluation():
 def test_a_cast_under_vmap():
     error = failure_of(torch.vmap(lambda x: x * x.detach().float().sigmoid()), leaf(3, 4))
     assert error.cause == "wrong_gradient"
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_a_flat_rounded_term_of_a_small_input_is_seen(dtype):
+    def func(x):
+        return x * x.detach().to(dtype).sigmoid().double()
+
+    assert not gradcheck(func, leaf(1).detach().fill_(0.05).requires_grad_(), raise_exception=False)

@@ -4,7 +4,15 @@ import pytest
 import torch
 
 from gradconf import gradcheck
-from tests.functions import decided, failure_of, leaf, leaf_of, scaled_gradient, with_entries
+from tests.functions import (
+    decided,
+    failure_of,
+    leaf,
+    leaf_of,
+    only_narrow,
+    scaled_gradient,
+    with_entries,
+)
 
 
 def cube_root(a, steps):
@@ -118,3 +126,34 @@ def test_a_weak_dependence_under_an_unseen_rounding_is_not_accused(weight):
 
     assert not decided(kernel, leaf(12)).is_bug
     assert decided(lambda x: x + (x.round() - x).detach(), leaf(12)).is_bug
+
+
+def _stairs(x, width):
+    """As a solver's result is, with the right gradient."""
+    return x + ((x / width + 0.3).round() * width - x).detach()
+
+
+def _gated(x, dtype):
+    return x * x.to(dtype).sigmoid().to(x.dtype)
+
+
+BLURRED = {
+    "a pole in float32": (only_narrow(torch.tan), leaf_of([23.561592, 0.4], torch.float32)),
+    "a pole among stairs": (lambda x: _stairs(x, 1e-7).tan(), leaf_of([1.57077974, 0.4])),
+    "a dense sort": (lambda x: _gated(x / 50, torch.bfloat16).sort().values, leaf(200)),
+    "a zigzag": (lambda x: (30 * _gated(x, torch.float16)).remainder(1).sub(0.5).abs(), leaf(200)),
+}
+
+
+@pytest.mark.parametrize("name", BLURRED)
+def test_a_mean_over_a_pole_or_over_kinks_accuses_nobody(name):
+    assert not decided(*BLURRED[name]).is_bug
+
+
+@pytest.mark.parametrize("scale", [1, 1e-9])
+def test_noise_excuses_no_more_in_a_small_function(scale):
+    def func(x):
+        y = scaled_gradient(x, 1.1).sin()
+        return scale * (y + 1e-3 * (1e15 * y.detach()).sin())
+
+    assert not gradcheck(func, leaf(3), raise_exception=False)
