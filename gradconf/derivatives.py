@@ -38,7 +38,10 @@ class Derivatives:
         self._chosen = settings.changes()
         self._tolerance = Tolerance(settings.atol, settings.rtol, "atol" not in self._chosen)
         self._limits = Limits(
-            settings.max_jacobian_entries, settings.max_passes, settings.fast_mode
+            settings.max_jacobian_entries,
+            settings.max_passes,
+            settings.fast_mode,
+            settings.check_forward_ad and settings.check_backward_ad,
         )
         self._comparisons: dict[range, Comparison] = {}
         self._trusted: dict[range, ByRows | None] = {}

@@ -38,6 +38,7 @@ class Limits(NamedTuple):
     entries: int
     passes: int
     fast_mode: bool
+    has_two_modes: bool  # which share their probes, at a cost in memory
 
 
 class Comparison:
@@ -129,7 +130,7 @@ class Comparison:
         budget = MOST_PROBES
         if self._may_sweep(jacobian):  # spend no more than half of what the sweep would take
             budget = min(budget, max(3, self.work(jacobian).passes // (2 * _ONE_PROBE)))
-        if self._quick.prove(jacobian, budget):
+        if self._quick.prove(jacobian, budget, keeps=self._limits.has_two_modes):
             return "probes"
         if (
             self._may_sweep(jacobian, _ONE_SEARCH)

@@ -70,9 +70,13 @@ class QuickProbes:
         self.met_kinks = False
         self.is_linear = False  # the latest proof had a fair probe that was assembled from pieces
 
-    def prove(self, jacobian: Jacobian, budget: int) -> bool:
-        """Whether probes show that no entry is wrong. Past `budget`, only fair ones go on."""
+    def prove(self, jacobian: Jacobian, budget: int, *, keeps: bool = False) -> bool:
+        """Whether probes show that no entry is wrong. Past `budget`, only fair ones go on.
+
+        It `keeps` its differences if another mode is to use them.
+        """
         __tracebackhide__ = True
+        self._recent = deque(self._recent, maxlen=_KEPT if keeps else 1)
         testers: deque[tuple[Tester, Units]] = deque(maxlen=_KEPT)
         if not self._run(jacobian, budget, testers, []):
             self._recent.clear()  # they take much memory, and would fail the other mode too
