@@ -5,11 +5,11 @@ import platform
 
 import torch
 
-from tests.benchmarks import checks, culprits, devices, kernels, op_db, tools, training
+from tests.benchmarks import checks, culprits, devices, kernels, op_db, thresholds, tools, training
 
 BENCHMARKS = {
     name: function
-    for module in (checks, culprits, tools, op_db, training, kernels, devices)
+    for module in (checks, culprits, tools, op_db, training, kernels, devices, thresholds)
     for name, function in vars(module).items()
     if getattr(function, "__module__", None) == module.__name__ and not name.startswith("_")
 }
