@@ -14,6 +14,7 @@ from torch.nn.modules.module import register_module_forward_hook, register_modul
 from gradconf.function.reach import Held
 from gradconf.function.snapshot import Contents, Snapshot
 from gradconf.function.state import GradFields, Kept
+from gradconf.function.tree import unique
 
 
 class Weight(NamedTuple):
@@ -97,9 +98,11 @@ class Modules:
     def weights(self, in_graph: Collection[int]) -> list[Weight]:
         """The trainable parameters of the modules that ran, and held ones that the outputs use."""
         names: dict[int, str] = {}
+        taken: dict[str, int] = {}
         for held in self._held:
             for path, module in held.thing.named_modules(prefix=held.name or _label(held.thing)):
-                names.setdefault(id(module), path)
+                if id(module) not in names:
+                    names[id(module)] = unique(path, taken)
         running = [each.thing for each in self._held if each.is_called]
         running += [module for module, _ in self.ran.values()]
         running += [
@@ -110,10 +113,9 @@ class Modules:
         ]
         found: dict[int, Weight] = {}
         visited: set[nn.Module] = set()
-        taken = set(names.values())
         for root in running:
             if root not in visited:
-                prefix = names.get(id(root)) or _unique(_label(root), taken)
+                prefix = names.get(id(root)) or unique(_label(root), taken)
                 for path, module in root.named_modules(visited, prefix):
                     self._collect(module, path, found)
         return list(found.values())
@@ -178,12 +180,3 @@ def swapped(substitutes: list[tuple[Weight, Tensor]]) -> Iterator[None]:
 
 def _label(module: nn.Module) -> str:
     return type(module).__name__
-
-
-def _unique(label: str, taken: set[str]) -> str:
-    name, count = label, 1
-    while name in taken:
-        count += 1
-        name = f"{label}#{count}"
-    taken.add(name)
-    return name

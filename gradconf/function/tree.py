@@ -21,9 +21,17 @@ def find(tree: object, path: str, parents: tuple[int, ...] = ()) -> Iterator[tup
     if isinstance(tree, Tensor | Generator | nn.Module):
         yield path, tree
     elif id(tree) not in parents:
+        taken: dict[str, int] = {}  # two keys may print alike, as modules do
         for key, child in _children(tree):
             if type(child) not in PLAIN:
-                yield from find(child, path + _step(tree, key), (*parents, id(tree)))
+                step = unique(_step(tree, key), taken)
+                yield from find(child, path + step, (*parents, id(tree)))
+
+
+def unique(name: str, taken: dict[str, int]) -> str:
+    """With a number from its second use on. Of two tensors with one path, one would be lost."""
+    count = taken[name] = taken.get(name, 0) + 1
+    return name if count == 1 else f"{name}#{count}"
 
 
 def tensors_in(tree: object, path: str) -> dict[str, Tensor]:

@@ -286,3 +286,19 @@ def _disturbed(run, calls, factor, *args, **kwargs):
         raise KeyboardInterrupt
     floats = [each for each in outputs if torch.is_tensor(each) and each.is_floating_point()]
     return [scaled_gradient(each, factor) for each in floats]
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_nameless_modules_of_one_class_are_all_checked_at_second_order(order):
+    class Bent(Gain):
+        def forward(self, x):
+            frozen = self.weight.detach()  # the first derivative is right, and does not move
+            tangent = frozen.sin() + frozen.cos() * (self.weight - frozen)
+            return x + (self.weight.sin() if self.factor == 1 else tangent)
+
+    def model(*factors):
+        return partial(lambda first, second, x: first(x) + second(x), *map(Bent, factors[::order]))
+
+    assert gradgradcheck(model(1, 1), leaf(4), check_parameters=True)
+    error = failure_of(model(0, 1), leaf(4), gradgradcheck, check_parameters=True)
+    assert error.input == ("Bent.weight" if order > 0 else "Bent#2.weight")

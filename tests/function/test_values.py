@@ -220,3 +220,15 @@ def test_the_cast_cache_of_autocast_hides_no_step():
 def test_an_in_place_function_on_a_leaf_is_recognised():
     for func in (torch.sin_, lambda x: x[1:].sin_()):
         assert gradcheck(func, leaf(3))
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_outputs_under_keys_that_print_alike_are_all_checked(order):
+    keys = nn.ReLU(), nn.ReLU()
+
+    def activations(*funcs):
+        return lambda x: {key: func(x) for key, func in zip(keys, funcs[::order], strict=True)}
+
+    assert gradcheck(activations(torch.sin, torch.cos), leaf(3), strict=True)
+    error = failure_of(activations(wrong_sine, torch.cos), leaf(3))
+    assert error.output == "output[ReLU()]" + "#2" * (order < 0)
