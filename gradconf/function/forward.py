@@ -59,11 +59,10 @@ class Forward:
                 # It may take a gradient itself, or use an inference kernel when none is needed.
                 self._needs_history = True
             else:
-                if self.captured is None:
+                is_first = self.captured is None
+                if is_first:
                     self.captured = set(binding.reached_directly(result, binding.variables))
-                    if self.captured:
-                        result = None
-                if result is not None:
+                if not (is_first and self.captured):  # those had no tangent yet
                     return [forward_ad.unpack_dual(each).tangent for each in subject.pick(result)]
         return self.push(tangents)
 

@@ -416,3 +416,8 @@ def test_check_samples_names_the_sample_and_the_tensor():
     ]:
         with pytest.raises(AssertionError, match=words):
             check_samples(samples)
+
+
+def test_a_function_without_a_return_is_vacuous_under_strict():
+    error = failure_of(lambda x: None, leaf(3), strict=True)
+    assert (error.check, error.cause) == ("nonzero_grad", "vacuous")
