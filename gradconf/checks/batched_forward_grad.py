@@ -1,38 +1,44 @@
 """Forward mode over a batch of tangents equals one pass for each."""
 
-import warnings
-from math import inf
+from functools import partial
 
 import torch
+from torch import Tensor
+from torch._vmap_internals import _vmap  # the one behind a vectorized `jacobian`
 
 from gradconf.call import Call
-from gradconf.failure import GradcheckError, failure
 from gradconf.function.unsupported import BATCHING, asking_for
-from gradconf.function.upstream import as_plain_call, torch_gradcheck
-
-_COARSE_STEP = 1e-3  # one that single precision can take; its result is not used
+from gradconf.groups import groups, listed, narrowing
 
 
 def run(call: Call) -> None:
     __tracebackhide__ = True
-    if not call.argument_columns:
-        return
-    warnings.filterwarnings("ignore", "Input #.* is not a double precision")
-    is_double = call.subject.dtype in (torch.float64, torch.complex128)
-    try:
-        # Torch offers this check only together with a comparison, which the tolerance disarms.
-        torch_gradcheck(
-            *as_plain_call(call.subject, call.argument_columns),
-            atol=inf,
-            eps=call.settings.eps if is_double else _COARSE_STEP,
-            fast_mode=True,
-            check_forward_ad=True,
-            check_backward_ad=False,
-            check_undefined_grad=False,
-            check_batched_forward_grad=True,
+    parts = enumerate(call.subject.inputs.parts)
+    arguments = [n for n, part in parts if part.size and part.start in call.argument_columns]
+    for inputs in groups(arguments) if call.subject.outputs.size else ():
+        narrowing(partial(_batch, call), inputs)
+
+
+def _batch(call: Call, inputs: list[int]) -> None:
+    __tracebackhide__ = True
+    every, outputs = call.subject.inputs.parts, call.subject.outputs
+    parts = [every[n] for n in inputs]
+
+    def push(*tangents: Tensor) -> tuple[Tensor, ...]:
+        __tracebackhide__ = True
+        given = dict(zip(inputs, tangents, strict=True))
+        found = call.forward.push([given.get(n) for n in range(len(every))])
+        return tuple(
+            torch.zeros(part.shape, dtype=part.dtype, device=part.device) if each is None else each
+            for part, each in zip(outputs.parts, found, strict=True)
         )
-    except GradcheckError as error:
-        if error.__cause__ is not None:
-            with asking_for("batched tangents (vmap)", BATCHING):
-                raise error.__cause__ from None
-        raise failure("wrong_gradient", "a tangent changes when the tangents are batched") from None
+
+    batches = [call.draws.batch(part) for part in parts]
+    alone = [
+        outputs.flatten(push(*member)) for member in zip(*map(torch.clone, batches), strict=True)
+    ]
+    with asking_for("batched tangents (vmap)", BATCHING):
+        together = _vmap(push)(*batches)
+    when = f"when the tangent of {listed([part.path for part in parts])} is batched"
+    for member, expected in zip(zip(*together, strict=True), alone, strict=True):
+        call.require_same_tangent(outputs.flatten(member), expected, when, tight=True)

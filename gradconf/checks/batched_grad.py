@@ -2,8 +2,6 @@
 
 from functools import partial
 
-import torch
-
 from gradconf.call import Call
 from gradconf.function.unsupported import BATCHING, asking_for
 from gradconf.groups import groups, listed, narrowing
@@ -19,7 +17,7 @@ def _batch(call: Call, outputs: list[int]) -> None:
     __tracebackhide__ = True
     subject, results = call.subject, call.reverse.graph()
     parts = [subject.outputs.parts[output] for output in outputs]
-    batches = [torch.stack([p.shaped(call.draws.vector(p.size)) for _ in range(2)]) for p in parts]
+    batches = [call.draws.batch(part) for part in parts]
     with asking_for("a batched backward pass (vmap)", BATCHING):
         chosen, copies = [results[output] for output in outputs], [e.clone() for e in batches]
         found = subject.pull_back(chosen, copies, is_grads_batched=True)

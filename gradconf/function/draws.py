@@ -5,7 +5,7 @@ from functools import cache
 import torch
 from torch import Generator, Tensor
 
-from gradconf.function.space import CPU, Space
+from gradconf.function.space import CPU, Part, Space
 
 GRAIN = 2.0**-16  # the spacing of the values
 _POOL = 2**18
@@ -43,6 +43,10 @@ class Draws:
     def tensors(self, space: Space) -> list[Tensor]:
         """One new tensor for each part of a space."""
         return space.split(self.vector(space.size).clone())
+
+    def batch(self, part: Part) -> Tensor:
+        """Two new tensors for one part, stacked."""
+        return torch.stack([part.shaped(self.vector(part.size)) for _ in range(2)])
 
     def direction(self, space: Space, columns: range) -> Tensor:
         """A vector that is zero outside `columns`."""

@@ -8,7 +8,7 @@ from torch.autograd import gradcheck
 
 from gradconf.function.subject import Subject
 
-# Held from the start, since adoption later puts gradconf's shim in its place.
+# Adoption replaces this name too, but its stand-in leads a call from the engine back to torch.
 torch_gradcheck: Callable[..., bool] = gradcheck  # noqa: GC001
 
 

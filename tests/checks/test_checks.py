@@ -107,6 +107,24 @@ def test_batched_forward_grad():
     assert rejected("batched_forward_grad", dropout, leaf(9)).cause == "unsupported"
 
 
+@pytest.mark.parametrize("dtype", [torch.float64, torch.float32, torch.bfloat16], ids=str)
+def test_batched_forward_grad_passes_right_functions(dtype):
+    x, weight = leaf(64, dtype=dtype), leaf(64, 64, seed=1, dtype=dtype).detach()
+    for func, inputs in [
+        (lambda x: (weight @ x).tanh() @ weight, x),
+        (lambda x: x.masked_fill(torch.arange(64) < 9, -torch.inf), x),
+        (lambda x: (x * x + 1e-5).sqrt(), nn.Parameter(x.detach())),
+        (lambda empty, x: (2 * empty, x.sin()), (leaf(0, dtype=dtype), x)),
+    ]:
+        assert gradcheck(func, inputs, check_batched_forward_grad=True)
+
+
+def test_batched_forward_grad_names_the_input():
+    func = custom(torch.neg, lambda x, g: -g, lambda x, t: t * 1 if is_batched(t) else -t)
+    error = rejected("batched_forward_grad", lambda *xs: func(xs[7]) + sum(xs), [leaf(2)] * 12)
+    assert "when the tangent of inputs[7] is batched" in str(error)
+
+
 @pytest.mark.parametrize(
     ("func", "shape", "words"),
     [
