@@ -14,8 +14,9 @@ _POOL = 2**18
 def _fresh(count: int, generator: Generator, dtype: torch.dtype) -> Tensor:
     # One 64-bit draw gives four 16-bit values; the generator is the slow part.
     words = torch.empty((count + 3) // 4, dtype=torch.int64, device="cpu")
-    bits = words.random_(-(2**63), None, generator=generator).view(torch.int16)[:count]
-    values = bits.to(dtype).mul_(GRAIN)  # uniform in [-0.5, 0.5)
+    with torch._C._DisableFuncTorch():  # a watcher may draw inside the function's own vmap
+        words.random_(-(2**63), None, generator=generator)
+    values = words.view(torch.int16)[:count].to(dtype).mul_(GRAIN)  # uniform in [-0.5, 0.5)
     return values.add_(torch.copysign(values.new_tensor(0.5), values))
 
 
