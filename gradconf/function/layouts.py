@@ -142,5 +142,6 @@ def _poison(tensor: Tensor) -> Tensor:
         return torch.full_like(tensor, nan)
     if tensor.dtype == torch.bool:
         return ~tensor
-    low, high = tensor.min(), tensor.max()
-    return torch.where(tensor == low, high, low)
+    values = tensor.long()  # the wide unsigned types lack most operators
+    low, high = values.min(), values.max()
+    return torch.where(values == low, high, low).to(tensor.dtype)

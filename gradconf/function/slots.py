@@ -12,7 +12,7 @@ from gradconf.function.graph import edge_of, edges_behind
 from gradconf.function.layouts import Form, copy_with_strides, overlapping, overlaps_itself
 from gradconf.function.space import is_float, is_strided
 from gradconf.function.stand_ins import dressed_as
-from gradconf.function.state import GradFields, Kept
+from gradconf.function.state import GradFields, Kept, can_be_kept
 
 
 class Slots:
@@ -54,7 +54,7 @@ class Slots:
             if is_variable:
                 self.variables.append(slot)
         has_moved = bool(slots) and self._separate_memory(slots)
-        kept = {slot: Kept(self.tensors[slot]) for slot in slots if is_strided(self.tensors[slot])}
+        kept = {slot: Kept(self.tensors[slot]) for slot in slots if can_be_kept(self.tensors[slot])}
         self.kept |= kept
         self._cleanup.callback(lambda: [each.put_back() for each in kept.values()])
         return has_moved or any(self.tensors[slot] is not self._given[slot] for slot in slots)
@@ -62,6 +62,9 @@ class Slots:
     def _stand_in(self, slot: int, tensor: Tensor, is_variable: bool) -> Tensor:
         if is_variable and not is_strided(tensor):
             self.forms[slot] = Form(tensor.detach(), self.masked)
+        elif is_variable and not can_be_kept(tensor):
+            kind = "on the meta device" if tensor.is_meta else f"in {tensor.dtype}"
+            raise ValueError(f"{self.paths[slot]} requires a gradient, but cannot be moved {kind}")
         if tensor.is_inference() or slot in self.forms:
             return dressed_as(tensor, tensor.detach().clone().requires_grad_(tensor.requires_grad))
         if not is_variable or (tensor.is_leaf and id(tensor) not in self._ids):

@@ -10,8 +10,7 @@ from typing import Any
 from torch import Generator, Tensor, nn
 
 from gradconf.function import tree
-from gradconf.function.space import is_strided
-from gradconf.function.state import Kept
+from gradconf.function.state import Kept, can_be_kept
 
 _CONTAINERS = (dict, list, set, deque)
 # Their objects, such as loggers and locks, are shared with the rest of the program.
@@ -128,7 +127,7 @@ class Snapshot:
         if nn.parameter.is_lazy(tensor):
             self._classes.append((tensor, type(tensor)))
             self._lazy.append((tensor, tensor.data))
-        elif is_strided(tensor) and not tensor.is_meta and id(tensor) not in self._foreign:
+        elif can_be_kept(tensor) and id(tensor) not in self._foreign:
             self.kept.append(Kept(tensor))
 
     def _items(self, thing: Any) -> Iterator[Any]:

@@ -8,9 +8,10 @@ import torch
 from torch import Generator, Tensor
 
 from gradconf.function.layouts import storage_of
-from gradconf.function.space import alike
+from gradconf.function.space import alike, is_strided
 
 _BACKENDS = ("cuda", "xpu", "mtia")  # each says whether it has been started
+_PACKED = getattr(torch, "float4_e2m1fn_x2", None)  # of quantised weights, in newer versions
 
 
 class RandomState:
@@ -58,6 +59,11 @@ def _started_devices() -> Iterable[torch.device]:
 
 
 _HAS_MPS = torch.backends.mps.is_available()
+
+
+def can_be_kept(tensor: Tensor) -> bool:
+    """Whether it is strided, and has values that torch can compare."""
+    return is_strided(tensor) and not tensor.is_meta and tensor.dtype is not _PACKED
 
 
 class Kept:

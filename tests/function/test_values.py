@@ -232,3 +232,21 @@ def test_outputs_under_keys_that_print_alike_are_all_checked(order):
     assert gradcheck(activations(torch.sin, torch.cos), leaf(3), strict=True)
     error = failure_of(activations(wrong_sine, torch.cos), leaf(3))
     assert error.output == "output[ReLU()]" + "#2" * (order < 0)
+
+
+@pytest.mark.parametrize("kind", ["uint16", "uint64", "float4_e2m1fn_x2", "meta"])
+@pytest.mark.parametrize("dtype", [torch.float64, torch.float32], ids=str)
+def test_constants_that_torch_has_few_operators_for(kind, dtype):
+    constant = torch.arange(4, device="meta" if kind == "meta" else None)
+    if kind != "meta":
+        constant = constant.view(getattr(torch, kind, torch.uint8))
+    layer = nn.Tanh()
+    layer.register_buffer("packed", constant.clone())
+    x = leaf(4, dtype=dtype)
+    assert gradcheck(lambda x, _: layer(x), (x, constant), strict=True, check_shapes=True)
+    assert failure_of(lambda x, _: wrong_sine(x), (x, constant)).cause == "wrong_gradient"
+
+
+def test_an_input_without_values_is_refused_by_name():
+    with pytest.raises(ValueError, match=r"inputs\[0\] requires a gradient, but .* meta device"):
+        gradcheck(torch.sin, (torch.ones(3, device="meta", requires_grad=True),))
