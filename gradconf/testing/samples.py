@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from gradconf.function.layouts import address_range
+from gradconf.function.space import is_strided
 from gradconf.function.tree import tensors_in
 
 
@@ -40,7 +41,7 @@ def check_samples(samples: Iterable[object]) -> None:
                 raise AssertionError(f"{path} is not a leaf. Use .detach().requires_grad_()")
             if tensor.grad is not None:
                 raise AssertionError(f"{path} already has .grad. Build the samples anew")
-            memory = tensor if tensor.layout == torch.strided else _values(tensor)
+            memory = tensor if is_strided(tensor) else _values(tensor)
             if memory is not None and (addresses := address_range(memory)):
                 where = (str(tensor.device), addresses.start, number, addresses.stop)
                 spans.append(_Span(*where, path, memory))
@@ -64,6 +65,10 @@ def _contents(sample: object) -> object:
 def _values(tensor: Tensor) -> Tensor | None:
     if tensor.is_mkldnn:
         return None
+    if tensor.is_nested and tensor.layout == torch.strided:  # `values` would refuse a transpose
+        return torch.empty(0, dtype=tensor.dtype, device=tensor.device).set_(
+            tensor.untyped_storage()
+        )
     return tensor._values() if tensor.is_sparse else tensor.values()
 
 

@@ -439,3 +439,11 @@ def test_check_samples_names_the_sample_and_the_tensor():
 def test_a_function_without_a_return_is_vacuous_under_strict():
     error = failure_of(lambda x: None, leaf(3), strict=True)
     assert (error.check, error.cause) == ("nonzero_grad", "vacuous")
+
+
+@pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
+def test_check_samples_takes_nested_tensors():
+    one, other = (torch.nested.nested_tensor([torch.ones(2, 2), torch.ones(3, 2)]) for _ in "ab")
+    check_samples([one, other.transpose(1, 2)])
+    with pytest.raises(AssertionError, match="shares memory"):
+        check_samples([one, one.transpose(1, 2)])
