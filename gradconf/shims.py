@@ -43,7 +43,7 @@ def gradcheck(
     """
     given = dict(locals())
     __tracebackhide__ = True
-    request, arguments = requested(func, inputs, given, caller("gradcheck"))
+    request, arguments = requested(func, inputs, _as_keywords(given), caller("gradcheck"))
     return verdict(request, arguments, (), _raises(raise_exception))
 
 
@@ -76,7 +76,7 @@ def gradgradcheck(
     given = dict(locals())
     __tracebackhide__ = True
     source = caller("gradgradcheck")
-    request, arguments = requested(func, inputs, given, source)
+    request, arguments = requested(func, inputs, _as_keywords(given), source)
     if check_undefined_grad and arguments.values.get("check_backward_ad") is False:
         raise contradiction(source, "check_undefined_grad", "check_rev_over_rev")
     with_gaps = bool(gen_non_contig_grad_outputs)
@@ -93,31 +93,26 @@ def requested(
     reference = keywords.get("reference")
     if reference is not None and not callable(reference):
         raise TypeError(f"reference must be a function of func's arguments: {reference!r:.80}")
-    request = Request(func, inputs, _keywords(keywords.get("kwargs")), reference=reference)
-    return request, make_layer(_given(keywords), source)
+    request = Request(func, inputs, _kwargs_of_func(keywords.get("kwargs")), reference=reference)
+    given = {
+        name: _plain(name, each) for name, each in keywords.items() if name not in _NO_SETTINGS
+    }
+    return request, make_layer(given, source)
 
 
-_NO_SETTINGS = (
-    "func",
-    "inputs",
-    "kwargs",
-    "reference",
-    "grad_outputs",
-    "gen_non_contig_grad_outputs",
-    "raise_exception",
-)
+_NO_SETTINGS = ("kwargs", "reference", "raise_exception")
+_OF_THE_CALL = ("func", "inputs", "grad_outputs", "gen_non_contig_grad_outputs", "settings")
 _RENAMED = {"check_fwd_over_rev": "check_forward_ad", "check_rev_over_rev": "check_backward_ad"}
 
 
-def _given(arguments: Mapping[str, Any]) -> dict[str, Any]:
-    """The settings among a shim's arguments."""
+def _as_keywords(arguments: Mapping[str, Any]) -> dict[str, Any]:
+    """A shim's arguments, as `report` would get them."""
     named = {
         _RENAMED.get(name, name): value
         for name, value in arguments.items()
-        if value is not None and name not in _NO_SETTINGS
+        if value is not None and name not in _OF_THE_CALL
     }
-    named = {**named.pop("settings", {}), **named}
-    return {name: _plain(name, value) for name, value in named.items()}
+    return {**arguments["settings"], **named}
 
 
 def _plain(name: str, value: Any) -> Any:
@@ -127,7 +122,7 @@ def _plain(name: str, value: Any) -> Any:
     return bool(value) if isinstance(value, int) and KINDS.get(name) is FLAG else value
 
 
-def _keywords(kwargs: object) -> Mapping[str, Any]:
+def _kwargs_of_func(kwargs: object) -> Mapping[str, Any]:
     if kwargs is None:
         return {}
     if not isinstance(kwargs, Mapping) or not all(isinstance(name, str) for name in kwargs):

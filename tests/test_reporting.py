@@ -55,3 +55,10 @@ def test_a_crashing_check_does_not_run_and_the_policy_holds():
         assert outcomes(report(sine, leaf(2)))["undefined_grad"] == "skipped"
     with pytest.raises(gradconf.PolicyError):
         report(sine, leaf(2), **dict.fromkeys(["atol"], 1.0))
+
+
+@pytest.mark.parametrize("name", ["grad_outputs", "check_fwd_over_rev", "settings"])
+def test_it_refuses_the_keywords_that_gradcheck_refuses(name):
+    for checker in (report, gradconf.gradcheck):
+        with pytest.raises(gradconf.ConfigError, match=f"unknown setting '{name}'"):
+            checker(sine, leaf(3), **{name: True})
