@@ -108,8 +108,9 @@ def _verdict(
             ):
                 gates.nothing_to_check(can_wait=raise_exception)
     except CheckFailed as error:
+        error.__traceback__ = None  # to point at the user's line, and to let go of the tensors
         if raise_exception or error.cause in ("unsupported", "too_large"):
-            raise error.with_traceback(None) from error.__cause__  # point at the user's line
+            raise error from error.__cause__
         return False
     return True
 

@@ -207,9 +207,7 @@ def _describe(entry: Entry, subject: Subject) -> tuple[str, str, dict[str, Any]]
 
 
 def _refusal(subject: Subject) -> str:
-    error = subject.last_error
-    first_line = str(error).partition("\n")[0][:200]
-    return f"Near the input it raised {type(error).__name__}: {first_line}" if error else ""
+    return subject.last_error and f"Near the input it raised {subject.last_error}"
 
 
 def _name(precision: Precision) -> str:

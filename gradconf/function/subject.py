@@ -16,6 +16,7 @@ from gradconf.function.interruptions import is_interruption
 from gradconf.function.once import once
 from gradconf.function.space import Space, copy_of, dense, is_float, largest, work_device
 from gradconf.function.stand_ins import dressed_as, with_attributes
+from gradconf.function.unsupported import summary
 
 Watcher = AbstractContextManager[object]
 _UNWATCHED = nullcontext()
@@ -30,7 +31,8 @@ class Subject:
         __tracebackhide__ = True
         self.binding = binding
         self._watcher: Watcher | None = None
-        self.last_error: Exception | None = None  # the latest, from a point near the inputs
+        # The latest from a point near the inputs, as text: its traceback would hold the tensors.
+        self.last_error = ""
         self._eps = eps
         result = binding.first_call()
         found = tree.tensors_in(result, "output")
@@ -184,7 +186,7 @@ class Subject:
             change = self.change_of_form(results)
             if change is None:
                 return self.outputs.flatten(results, may_share=True)
-            self.last_error = ValueError(change)
+            self.last_error = summary(ValueError(change))
             # Farther away than torch's step, this is only the edge of the smooth region.
             near = min(abs(step), self._eps / (largest(direction) or 1))
             results = self._moved(pieces, copysign(near, step)) if near < abs(step) else results
@@ -210,7 +212,7 @@ class Subject:
         except Exception as error:  # our step left the domain: the user did not choose this point
             if is_interruption(error):
                 raise
-            self.last_error = error
+            self.last_error = summary(error)
             return None
 
 

@@ -81,6 +81,9 @@ class TwinBinding(Binding):
             )
         super().__init__(func, tensors, {}, undo, masked=source.masked, parameters=False)
         self.func, self.has_gradient = self._as_the_original, source.has_gradient
+        undo.callback(
+            setattr, self, "func", func
+        )  # or the wide copies would wait for the collector
         self.paths, self.variables = list(source.paths), list(source.variables)
 
     def first_call(self) -> Any:
