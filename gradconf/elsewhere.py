@@ -9,13 +9,12 @@ from torch import Tensor
 
 from gradconf.call import Call, Request
 from gradconf.config.fields import Layer, Settings, resolve
-from gradconf.failure import CheckFailed
+from gradconf.failure import WRONG, CheckFailed
 from gradconf.function.attempts import attempt
 from gradconf.function.binding import Binding
 from gradconf.function.effort import limiting
 from gradconf.function.repeats import finite_size, rounding_share
 from gradconf.function.smoothness import is_smooth
-from gradconf.trials import WRONG
 
 _MOST_PASSES = 2**11  # of a full Jacobian: probes find a gross fault without one
 

@@ -16,6 +16,8 @@ Cause = Literal[
     "too_large",
     "unsupported",
 ]
+WRONG = ("wrong_gradient", "wrong_output")
+UNDECIDED = ("precision", "too_large")
 
 
 class CheckFailed(GradcheckError):

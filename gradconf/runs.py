@@ -8,6 +8,7 @@ from torch import Tensor
 
 from gradconf.config.fields import Settings
 from gradconf.failure import Cause, element, failure
+from gradconf.function.arithmetic import DOUBLES
 from gradconf.function.modes import require_repeatable_values
 from gradconf.function.repeats import distances, finite_size, rounding_share
 from gradconf.function.space import Space
@@ -37,7 +38,7 @@ def require_same(
     space, actual, expected, what, when, tight, cause = pair
     if torch.equal(actual, expected):
         return
-    tight = tight and subject.dtype in (torch.float64, torch.complex128)
+    tight = tight and subject.dtype in DOUBLES
     rtol = min(settings.rtol, _TIGHT_RTOL) if tight else settings.rtol
     apart = distances(actual, expected)
     relative = rtol * expected.abs().nan_to_num_(0, 0, 0) + settings.nondet_tol

@@ -7,12 +7,10 @@ import torch
 from torch import Tensor
 
 from gradconf.call import Call
-from gradconf.failure import CheckFailed, failure
+from gradconf.failure import WRONG, CheckFailed, failure
 from gradconf.function.repeats import finite_size
 from gradconf.function.unsupported import summary
 from gradconf.jacobian.tolerance import FAINT
-
-WRONG = ("wrong_gradient", "wrong_output")
 
 
 def has_backward(call: Call) -> bool:

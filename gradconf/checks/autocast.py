@@ -10,6 +10,7 @@ from torch import Tensor
 
 from gradconf.call import Call, Run
 from gradconf.failure import CheckFailed, failure
+from gradconf.function.arithmetic import HALVES
 from gradconf.function.attempts import attempt
 from gradconf.function.binding import Binding
 from gradconf.function.narrowed import Narrowing, narrowed
@@ -91,7 +92,7 @@ def _device(call: Call) -> str:
 
 def _half_dtypes(call: Call) -> list[torch.dtype]:
     """That of the inputs, if they have one. Otherwise the device's default, and bfloat16."""
-    if call.subject.dtype in (torch.float16, torch.bfloat16):
+    if call.subject.dtype in HALVES:
         return [call.subject.dtype]
     device = _device(call)
     has_bfloat16 = getattr(getattr(torch, device, None), "is_bf16_supported", bool)()

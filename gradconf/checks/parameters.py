@@ -7,8 +7,7 @@ from torch import Tensor
 
 from gradconf.call import Call
 from gradconf.checks import forward_ad
-from gradconf.elsewhere import reined_in, with_short_sweeps
-from gradconf.failure import CheckFailed
+from gradconf.elsewhere import is_bug, reined_in, with_short_sweeps
 from gradconf.function.attempts import overriding
 from gradconf.function.interruptions import is_interruption
 from gradconf.function.state import Kept
@@ -49,7 +48,7 @@ def run(call: Call) -> None:
             with call.derived(request) as jittered:
                 _compare(jittered, range(jittered.subject.inputs.size))
         except Exception as error:  # the user did not choose this point, so only a bug counts
-            if isinstance(error, CheckFailed) and error.cause.startswith("wrong_"):
+            if is_bug(error):
                 moved = listed([binding.paths[slot] for slot in slots])
                 error.text += f"\n  Equal elements hide this. It shows once {moved} is jittered."
                 raise

@@ -13,6 +13,7 @@ from torch.utils.checkpoint import checkpoint
 from gradconf.call import Call, Run
 from gradconf.failure import failure
 from gradconf.function.attempts import attempt
+from gradconf.function.backward import is_checkpoint
 from gradconf.function.binding import copies_of
 from gradconf.function.cycles import held_outputs, leak
 from gradconf.function.effort import RunawayError
@@ -36,7 +37,7 @@ def run(call: Call) -> None:
         return
     _require_no_leak(call)
     _under_a_checkpoint(call)
-    if any("checkpoint" in each.__name__.lower() for each in call.binding.functions):
+    if any(map(is_checkpoint, call.binding.functions)):
         return  # it reads whatever its function holds a second time, as it is meant to
     for group in groups(_editable(call)):
         narrowing(lambda slots: _after_an_edit(call, slots, []), group)

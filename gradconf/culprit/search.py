@@ -18,7 +18,7 @@ from gradconf.culprit.witness import Witness, witness_of
 from gradconf.custom.identity import Identity, identify
 from gradconf.custom.recorded import Recorded
 from gradconf.elsewhere import with_short_sweeps
-from gradconf.failure import CheckFailed
+from gradconf.failure import UNDECIDED, WRONG, CheckFailed
 from gradconf.function.gradient_binding import GradientBinding
 from gradconf.function.interruptions import is_interruption
 
@@ -146,9 +146,9 @@ def _in_turns(calls: list[Applied]) -> list[Applied]:
 
 def _if_it_fails(call: Call, applied: Applied, checks: Sequence[str]) -> Culprit | None:
     cause = _cause_alone(call, applied.recorded, checks)
-    if cause in ("precision", "too_large") and (wide := applied.recorded.widened()):
+    if cause in UNDECIDED and (wide := applied.recorded.widened()):
         cause = _cause_alone(call, wide, checks)
-    return _failed_alone(applied, checks) if cause in ("wrong_gradient", "wrong_output") else None
+    return _failed_alone(applied, checks) if cause in WRONG else None
 
 
 def _failed_alone(applied: Applied, checks: Sequence[str]) -> Culprit:

@@ -1,8 +1,8 @@
 """Seeing, and changing, the operations of one evaluation of the user's function."""
 
 import sys
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from threading import get_ident
 from types import FrameType
 from typing import Any
@@ -12,6 +12,7 @@ from torch.utils.checkpoint import CheckpointFunction
 
 from gradconf.custom.identity import is_torchs, shortened
 from gradconf.custom.intercept import Apply, intercepting
+from gradconf.function.attempts import overriding
 from gradconf.function.binding import Binding
 from gradconf.oracles.casts import uncompiled
 
@@ -45,13 +46,8 @@ class Tap(TorchFunctionMode):
 
         return tapped
 
-    @contextmanager
-    def on(self, binding: Binding) -> Iterator[None]:
-        plain, binding.func = binding.func, self.around(binding.func)
-        try:
-            yield
-        finally:
-            binding.func = plain
+    def on(self, binding: Binding) -> AbstractContextManager[None]:
+        return overriding(binding, "func", self.around(binding.func))
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if self._is_inside:

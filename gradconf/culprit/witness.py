@@ -5,12 +5,12 @@ from contextlib import nullcontext
 from math import isfinite, nan
 from typing import NamedTuple
 
-import torch
 from torch import Tensor
 
 from gradconf.call import Call
 from gradconf.culprit.tap import Tap
 from gradconf.failure import CheckFailed
+from gradconf.function.arithmetic import DOUBLES
 from gradconf.function.draws import Draws
 from gradconf.function.space import Space, largest
 from gradconf.function.twin import Twin
@@ -20,6 +20,7 @@ SHARP = 0.01
 _NEAR_A_TWIN = 5 * SHARP  # a twin has neither the step's error nor the function's rounding
 # Without the engine's number to match, this many steps in a row must agree: two do so by chance.
 _AGREEING = 3
+# In float64: from torch's step up, for a noisy function, and then down, to clear a kink.
 _DOUBLE_STEPS = (1e-6, 1e-5, 1e-4, 1e-3, 1e-2, 1e-7, 1e-8, 1e-9, 1e-10)
 _COARSE_STEPS = (1e-1, 3e-2, 1e-2, 3e-3, 1e-3, 3e-4, 1e-4, 1e-5)
 
@@ -65,7 +66,7 @@ def witness_of(call: Call, error: CheckFailed) -> Witness | None:
     found = found._replace(analytical=found.by_autograd())
     if not isfinite(found.analytical):
         return found
-    steps: Iterable[float] = _DOUBLE_STEPS if subject.dtype in _DOUBLE else _COARSE_STEPS
+    steps: Iterable[float] = _DOUBLE_STEPS if subject.dtype in DOUBLES else _COARSE_STEPS
     scale = max(1.0, largest(subject.point[direction != 0].nan_to_num(0, 0, 0)))
     # A witness may step no further than the comparison did.
     most = min(call.derivatives.room.reach(side * direction) for side in (1, -1))
@@ -86,9 +87,6 @@ def witness_of(call: Call, error: CheckFailed) -> Witness | None:
         if len(latest) == _AGREEING and is_steady and is_wrong:
             return latest[1]
     return None
-
-
-_DOUBLE = (torch.float64, torch.complex128)
 
 
 def _fitted(steps: Iterable[float], scale: float, most: float) -> list[float]:

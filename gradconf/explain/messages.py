@@ -4,6 +4,8 @@ from math import inf
 from typing import Any
 
 from gradconf.explain.hints import hint
+from gradconf.explain.mismatches import dtype_name
+from gradconf.explain.regions import named
 from gradconf.failure import CheckFailed, element, failure
 from gradconf.function.space import Space
 from gradconf.function.subject import Subject
@@ -12,7 +14,7 @@ from gradconf.jacobian.modes import Jacobian
 from gradconf.jacobian.tolerance import Tolerance
 from gradconf.jacobian.verdict import Entry, Nonlinearity, Region, Shown, Unresolved, Verdict, Work
 from gradconf.oracles.differences import Differences
-from gradconf.oracles.precision import MARGIN, Precision
+from gradconf.oracles.precision import MARGIN
 
 _NOISIER = 100  # times what the rounding of its values explains, an error has another source
 
@@ -94,11 +96,8 @@ def _wrong_entry(entry: Entry, jacobian: Jacobian, tolerance: Tolerance) -> Chec
 def _wrong_region(region: Region, jacobian: Jacobian) -> CheckFailed:
     subject = jacobian.subject
     target, source = subject.outputs.place(region.row), subject.inputs.parts[region.input]
-    spans = [
-        ":" if len(span) == length else str(span[0]) if len(span) == 1 else f"{span[0]}:{span.stop}"
-        for span, length in zip(region.box, source.shape, strict=True)
-    ]
-    wrt = f"{source.path}[{', '.join(spans)}]" if set(spans) - {":"} else source.path
+    box = tuple(slice(span.start, span.stop) for span in region.box)
+    wrt = named(source.path, box, source.shape)
     return failure(
         "wrong_gradient",
         f"wrong gradient of {element(target.path, target.element)} with respect to {wrt}",
@@ -109,7 +108,7 @@ def _wrong_region(region: Region, jacobian: Jacobian) -> CheckFailed:
         input=source.path,
         output=target.path,
         output_index=target.element,
-        region=tuple(slice(span.start, span.stop) for span in region.box),
+        region=box,
     )
 
 
@@ -167,29 +166,28 @@ def _imprecise(entry: Entry, differences: Differences, tolerance: Tolerance) -> 
 def _limit(differences: Differences, tolerance: Tolerance, row: int, error: float) -> str:
     """What keeps the differences of a row from being sharper."""
     own, value = differences.own, abs(float(differences.subject.value[row]))
+    name, inner = dtype_name(own.dtype), dtype_name(differences.precision.dtype)
     reach = differences.eps or own.widest_reach
     is_noisier = error * reach > _NOISIER * own.roundoff * value and error < inf
     if differences.inner is not None:
         return (
-            f"A term inside the function is rounded to {_name(differences.precision)}, by a cast "
-            f"or by autocast. Keep it in {_name(own)} for the check."
+            f"A term inside the function is rounded to {inner}, by a cast "
+            f"or by autocast. Keep it in {name} for the check."
         )
     if own.is_half:
-        return f"{_name(own)} has too few digits. Check the same function in float64 or float32."
+        return f"{name} has too few digits. Check the same function in float64 or float32."
     if differences.eps is not None and not is_noisier:
-        return f"Rounding in {_name(own)} hides a step of eps={differences.eps:g}. Unset eps."
+        return f"Rounding in {name} hides a step of eps={differences.eps:g}. Unset eps."
     if not own.is_double and tolerance.is_tight:
-        return (
-            f"{_name(own)} is too coarse for the tolerance that was set. Unset it, or use float64."
-        )
+        return f"{name} is too coarse for the tolerance that was set. Unset it, or use float64."
     if is_noisier:
         return (
-            f"The function is noisier than {_name(own)}. Look for an iteration that stops early, "
+            f"The function is noisier than {name}. Look for an iteration that stops early, "
             "a bisection, or large terms that cancel."
         )
     if own.is_double:
         return f"Rounding of a value as large as {value:.1e} hides a step. Scale the inputs down."
-    return f"Rounding in {_name(own)} hides it. Use float64, or inputs with larger gradients."
+    return f"Rounding in {name} hides it. Use float64, or inputs with larger gradients."
 
 
 def _describe(entry: Entry, subject: Subject) -> tuple[str, str, dict[str, Any]]:
@@ -208,10 +206,6 @@ def _describe(entry: Entry, subject: Subject) -> tuple[str, str, dict[str, Any]]
 
 def _refusal(subject: Subject) -> str:
     return subject.last_error and f"Near the input it raised {subject.last_error}"
-
-
-def _name(precision: Precision) -> str:
-    return str(precision.dtype).removeprefix("torch.")
 
 
 def _number(halves: list[float]) -> float | complex:

@@ -16,6 +16,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from gradconf.function.space import is_strided, is_wrapper
 
 HALVES = (torch.float16, torch.bfloat16)
+DOUBLES = (torch.float64, torch.complex128)
 # Types of eight bits are left out: a cast to one is a quantisation that the function means.
 _WIDENED = (*HALVES, torch.float32, torch.complex32, torch.complex64)
 # Samplers that take their dtype from a tensor, and draw other numbers in another dtype.

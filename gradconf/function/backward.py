@@ -53,4 +53,9 @@ def needs_accumulation(functions: Collection[type], has_parameters: bool) -> boo
     Torch's checkpoint, and its copies in other libraries, refuse `autograd.grad`. A reversible
     layer allows it, but then the gradients of its parameters are not among the results.
     """
-    return any(has_parameters or "checkpoint" in each.__name__.lower() for each in functions)
+    return any(has_parameters or is_checkpoint(each) for each in functions)
+
+
+def is_checkpoint(function: type) -> bool:
+    """By its name, since the copies in other libraries share no base with torch's."""
+    return "checkpoint" in function.__name__.lower()

@@ -10,6 +10,7 @@ from torch import Tensor
 from gradconf.config.fields import Layer, resolve
 from gradconf.custom.identity import shortened
 from gradconf.custom.recorded import Recorded
+from gradconf.failure import UNDECIDED
 from gradconf.function.binding import Binding
 from gradconf.policy.readers import naming_culprits
 from gradconf.policy.watched import Finding, Watched
@@ -75,7 +76,7 @@ class _Trial:
         sample = self._sample
         checks = filter(sample.gates.allows, self._settings.checks)
         found = self._run(sample.recorded, [*filter(sample.recorded.allows, checks)])
-        undecided = [each.check for each in found if each.cause in ("precision", "too_large")]
+        undecided = [each.check for each in found if each.cause in UNDECIDED]
         if not undecided or (wide := sample.recorded.widened()) is None:
             return found
         try:
