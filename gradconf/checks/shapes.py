@@ -11,7 +11,7 @@ from gradconf.function import tree
 from gradconf.function.attempts import attempt
 from gradconf.function.gradient_binding import GradientBinding
 from gradconf.function.reach import held_by
-from gradconf.function.references import tensors_behind
+from gradconf.function.referents import tensors_behind
 from gradconf.function.shrinking import Cut, cuts, shrunk, with_lengths
 from gradconf.function.stand_ins import dressed_as
 from gradconf.trials import advising, raising

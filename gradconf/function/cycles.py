@@ -9,7 +9,7 @@ from typing import Any
 from torch import Tensor
 
 from gradconf.function.graph import Graph, function_of, operator_name
-from gradconf.function.references import tensors_behind
+from gradconf.function.referents import tensors_behind
 from gradconf.function.subject import Subject
 
 

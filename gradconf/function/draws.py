@@ -8,7 +8,8 @@ from torch import Generator, Tensor
 from gradconf.function.space import CPU, Part, Space
 
 GRAIN = 2.0**-16  # the spacing of the values
-_POOL = 2**18
+_POOL = 2**18  # values that are drawn once: 2 MB, which serve every small check
+_STREAMS = 8  # that start in the pool. Later ones, and what passes its end, are drawn when asked
 
 
 def _fresh(count: int, generator: Generator, dtype: torch.dtype) -> Tensor:
@@ -26,11 +27,14 @@ def _pool() -> Tensor:
 
 
 class Draws:
-    """Values with random signs and magnitudes uniform in [0.5, 1]. Never write to them."""
+    """Values with random signs and magnitudes uniform in [0.5, 1]. Never write to them.
+
+    Vectors that meet in one product come from two `stream`s, so that they are not the same.
+    """
 
     def __init__(self, device: torch.device, stream: int = 0) -> None:
         self._device = device
-        self._used = stream * (_POOL // 8 + 1)
+        self._used = stream * (_POOL // _STREAMS + 1)
 
     def vector(self, count: int, dtype: torch.dtype = torch.float64) -> Tensor:
         """Float32 holds the same values."""

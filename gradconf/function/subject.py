@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from gradconf.config.fields import DEFAULTS
 from gradconf.failure import CheckFailed, failure
 from gradconf.function import tree
 from gradconf.function.binding import Binding
@@ -27,7 +28,7 @@ class Subject:
 
     single_use = False  # each backward pass gets a forward of its own
 
-    def __init__(self, binding: Binding, eps: float = 1e-6) -> None:
+    def __init__(self, binding: Binding, eps: float = DEFAULTS["eps"]) -> None:
         __tracebackhide__ = True
         self.binding = binding
         self._watcher: Watcher | None = None
@@ -45,7 +46,7 @@ class Subject:
         picked = [each for each in floats if each[2].requires_grad]
         self.differentiable = bool(picked)
         picked = picked or floats
-        self._picked = [position for position, _, _ in picked]
+        self.picked = [position for position, _, _ in picked]  # among the tensors of a result
         self._results: list[Tensor] | None = [binding.strided(each) for _, _, each in picked]
         self._made_at = binding.evaluations
         device = work_device(self.leaves[0].device, (*self._values, *self._results))
@@ -109,7 +110,7 @@ class Subject:
 
     def pick(self, result: Any) -> list[Tensor]:
         found = [result] if type(result) is Tensor else [*tree.tensors_in(result, "").values()]
-        return [self.binding.strided(found[n]) for n in self._picked if n < len(found)]
+        return [self.binding.strided(found[n]) for n in self.picked if n < len(found)]
 
     def change_of_form(self, results: Sequence[Tensor]) -> str | None:
         """How outputs differ from those at the user's inputs in number, shape or dtype."""

@@ -139,9 +139,8 @@ class TwinBinding(Binding):
         if self.grid is None or not is_strided(tensor):
             return tensor
         values = tensor.detach()
-        return tensor + (self.grid.side or 1) * (self.grid.rounded(values) - values).nan_to_num(
-            0, 0, 0
-        )
+        move = (self.grid.rounded(values) - values).nan_to_num(0, 0, 0)
+        return tensor + (self.grid.side or 1) * move
 
     def _aligned(self, result: Any) -> tree.Named:
         """By path where the two have the same structure, and otherwise in order."""
@@ -158,7 +157,7 @@ class TwinBinding(Binding):
             picked = self._original.pick(result)
             # A function that returns one bare tensor claims nothing about further results.
             is_bare = [part.path for part in parts] == ["output"]
-            paired = set(range(len(found)) if is_bare else self._original._picked)
+            paired = set(range(len(found)) if is_bare else self._original.picked)
             found = {path: each for n, (path, each) in enumerate(found.items()) if n not in paired}
         self.unpaired = {path: each for path, each in found.items() if each.requires_grad}
         if len(picked) < len(parts):

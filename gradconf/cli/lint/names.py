@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 _PARTIAL = ("functools.partial", "functools.partialmethod")
 _IMPORTERS = ("pytest.importorskip", "importlib.import_module")
+_MOST_MEANINGS = 8  # of a name, which `x = x.a` in one branch after another would double each time
 _Children = Iterator[ast.AST]
 _Function = ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda
 
@@ -190,5 +191,4 @@ class _Resolver:
         if any(target.rpartition(".")[2].encode() in self._words for target in targets):
             self._words.add(name.encode())
         before = self._names.maps[0].get(name, frozenset()) if self._branches else frozenset()
-        # Capped, or `x = x.a` in one branch after another would double them each time.
-        self._names[name] = frozenset(sorted(before.union(targets), key=len)[:8])
+        self._names[name] = frozenset(sorted(before.union(targets), key=len)[:_MOST_MEANINGS])

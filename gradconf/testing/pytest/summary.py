@@ -168,9 +168,8 @@ class Summary:
             for check, seconds in result.figures(properties.SECONDS).items()
         )
         slowest = heapq.nlargest(_SLOWEST, timings)
-        for seconds, check, result in [each for each in slowest if round(each[0], 2)] or slowest[
-            :1
-        ]:
+        noticeable = [each for each in slowest if round(each[0], 2)]
+        for seconds, check, result in noticeable or slowest[:1]:
             line = f"{seconds:.2f}s {check} in {one_line(result.nodeid)}"
             if route := result.figures(properties.ROUTE).get(check):
                 evaluations = int(result.figures(properties.EVALUATIONS)[check])
