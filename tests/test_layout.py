@@ -15,7 +15,8 @@ MAY_IMPORT = {
 
 
 def imported_by(part):
-    texts = (path.read_text(encoding="utf-8") for path in (PACKAGE / part).rglob("*.py"))
+    files = [*PACKAGE.glob(f"{part}.py"), *PACKAGE.glob(f"{part}/**/*.py")]
+    texts = (path.read_text(encoding="utf-8") for path in files)
     found = re.findall(r"^ *(?:from|import) gradconf\.(\w+)", "".join(texts), re.MULTILINE)
     return set(found) - {part}
 
@@ -23,6 +24,16 @@ def imported_by(part):
 @pytest.mark.parametrize("part", MAY_IMPORT)
 def test_a_part_imports_only_those_above_it(part):
     assert imported_by(part) <= MAY_IMPORT[part]
+
+
+def test_the_manual_names_every_part_after_those_that_it_imports():
+    page = (PACKAGE.parent / "docs" / "architecture.md").read_text(encoding="utf-8")
+    cells = re.findall(r"^\| (`.*?) \|", page, re.MULTILINE)
+    order = re.findall(r"`(\w+)(?:/|\.py)`", " ".join(cells))
+    parts = {path.stem for path in PACKAGE.iterdir() if path.suffix in ("", ".py")}
+    assert set(order) == {part for part in parts if not part.startswith("__")}
+    for position, part in enumerate(order):
+        assert imported_by(part) <= set(order[:position]), part
 
 
 def test_the_runners_and_the_commands_do_not_import_each_other():
