@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
 from gradconf.function import tree
 from gradconf.function.arithmetic import Grid, Substituting, Widening, widened
@@ -163,7 +164,7 @@ class TwinBinding(Binding):
         if len(picked) < len(parts):
             raise ValueError(f"nothing is returned for {parts[len(picked)].path}")
         # A subject takes an output without a history for a constant, and would leave it out.
-        picked = [each if each.requires_grad else each + self._zero for each in picked]
+        picked = [each if _has_derivative(each) else each + self._zero for each in picked]
         return tree.Named(zip((part.path for part in parts), picked, strict=True))
 
 
@@ -229,6 +230,11 @@ class Twin:
     def _rounded(self, vector: Tensor) -> Tensor:
         grid = self.binding.grid
         return vector if grid is None or grid.side else grid.rounded(vector)
+
+
+def _has_derivative(output: Tensor) -> bool:
+    """A dual one is left alone too: adding to it makes torch import its compiler."""
+    return output.requires_grad or forward_ad.unpack_dual(output).tangent is not None
 
 
 def _copy(tensor: Tensor, wide: torch.dtype, keeps_layout: bool) -> Tensor:
