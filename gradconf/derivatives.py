@@ -19,11 +19,13 @@ from gradconf.jacobian.modes import ByColumns, ByRows, Jacobian
 from gradconf.jacobian.sizes import Sizes
 from gradconf.jacobian.tolerance import GROSS, Tolerance
 from gradconf.jacobian.vacuity import has_clear_entry
-from gradconf.jacobian.verdict import Shown, Verdict
+from gradconf.jacobian.verdict import Entry, Shown, Verdict
 from gradconf.oracles.differences import Differences
 from gradconf.oracles.reference import Reference, has_gradient
 from gradconf.oracles.room import Room
 from gradconf.twins import UNDECIDED, Twins
+
+_GROSS_ENTRY = 0.05  # the error that float32's own differences are meant to rule out
 
 
 class Derivatives:
@@ -53,17 +55,47 @@ class Derivatives:
         __tracebackhide__ = True
         if self.reference and self._twins.by_reference(self.reference, mode, columns):
             return
-        known, in_double = len(self.verdicts), None
-        if columns and self._widens_cheaply:  # it is sharper, and takes a third of the work
-            try:
-                return self._by_wider_dtype(mode, columns)
-            except CheckFailed as error:
-                in_double = error
-                del self.verdicts[known:]
-        self._ask_each_oracle(mode, columns)
-        # An iteration that suits float32 may miss float64's tolerance, but it drops no path.
-        if in_double and in_double.cause == "wrong_gradient" and in_double.analytical == 0:
+        if columns and self._widens_cheaply:
+            self._double_first(mode, columns)
+        else:
+            self._ask_each_oracle(mode, columns)
+
+    def _double_first(self, mode: Mode, columns: range) -> None:
+        """For float32 that is sharper, and a third of the work. A failure there must be gross."""
+        __tracebackhide__ = True
+        known = len(self.verdicts)
+        try:
+            return self._by_wider_dtype(mode, columns)
+        except CheckFailed as error:
+            in_double = error
+        del self.verdicts[known:]
+        try:
+            self._ask_each_oracle(mode, columns)
+        except CheckFailed as error:
+            entry = self.verdicts[-1].detail if self.verdicts[known:] else None
+            is_doubted = (in_double.cause, error.cause) == ("kink", "wrong_gradient")
+            if is_doubted and isinstance(entry, Entry) and self._twins.clears(entry):
+                raise in_double from None
+            raise
+        if in_double.cause == "wrong_gradient" and self._is_gross(in_double):
             raise in_double
+
+    def _is_gross(self, error: CheckFailed) -> bool:
+        """An iteration that suits float32 may miss float64's tolerance, but not by so much."""
+        __tracebackhide__ = True
+        given, true = error.analytical, error.numerical
+        if given is None or true is None or error.region is not None:
+            return False
+        if given == 0:  # a path was dropped
+            return True
+        subject = self._subject
+        output, input = (
+            [part.path for part in space.parts].index(path or "")
+            for space, path in ((subject.outputs, error.output), (subject.inputs, error.input))
+        )
+        return abs(given - true) > _GROSS_ENTRY * max(
+            abs(true), self._sizes.of(output, input).typical
+        )
 
     def _ask_each_oracle(self, mode: Mode, columns: range) -> None:
         __tracebackhide__ = True
@@ -108,7 +140,7 @@ class Derivatives:
 
     def _by_wider_dtype(self, mode: Mode, columns: range) -> None:
         __tracebackhide__ = True
-        self._twins.by_wider_dtype(mode, columns)
+        self._twins.by_wider_dtype(mode, columns, is_all_torch=self._widens_cheaply)
         self._was_widened = True
 
     def _may_be_a_residue(self, tried: list[Verdict]) -> bool:

@@ -5,6 +5,7 @@ function's own version in a wider dtype.
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from functools import cache
+from math import isclose
 
 import torch
 
@@ -18,8 +19,8 @@ from gradconf.function.subject import Subject
 from gradconf.function.twin import Refused, Twin, refusing, wider_dtypes
 from gradconf.jacobian.against import Against
 from gradconf.jacobian.ties import differ_only_at_ties
-from gradconf.jacobian.tolerance import Tolerance
-from gradconf.jacobian.verdict import Route, Shown, Verdict
+from gradconf.jacobian.tolerance import GROSS, Tolerance
+from gradconf.jacobian.verdict import Entry, Route, Shown, Verdict
 from gradconf.jacobian.weighing import Mismatch
 from gradconf.oracles.hidden_casts import rounds_unseen
 from gradconf.oracles.reference import Reference, lost_output
@@ -27,6 +28,7 @@ from gradconf.oracles.reference import Reference, lost_output
 UNDECIDED = ("precision", "too_large")
 # Of the largest element of a gradient: a smooth one moves less within a rounding of the inputs.
 _JUMP = 0.05
+_BETWEEN_KINKS = 2.0**-30  # a step well under the spacing of float32
 _MANY = 2**10  # inputs, among which tracing each tie takes far longer than two passes to find any
 
 
@@ -70,14 +72,14 @@ class Twins:
 
         return reference.using(compare)
 
-    def by_wider_dtype(self, mode: Mode, columns: range) -> None:
+    def by_wider_dtype(self, mode: Mode, columns: range, *, is_all_torch: bool) -> None:
         """Raises for a verdict against the function, or for why no dtype gives a verdict."""
         __tracebackhide__ = True
         before, undecided = self._subject.binding.evaluations, None
         for dtype in wider_dtypes(self._subject):
             try:
                 with ExitStack() as undo:
-                    failed = self._by_dtype(dtype, mode, columns, undo)
+                    failed = self._by_dtype(dtype, mode, columns, undo, is_all_torch)
             except Refused as refusal:
                 undecided = undecided or mismatches.no_wider_version(self._subject, dtype, refusal)
             except CheckFailed as error:
@@ -101,8 +103,23 @@ class Twins:
                 return question(self._wider(dtype, undo).subject)
         return None
 
+    def clears(self, entry: Entry) -> bool:
+        """Whether the widest version has autograd's slope on one side, within kinks' reach."""
+        __tracebackhide__ = True
+        (row, column), claimed = entry.cells[0], entry.analytical[0]
+
+        def has_the_slope(wide: Subject) -> bool:
+            steps = (_BETWEEN_KINKS, -_BETWEEN_KINKS)
+            values = wide.around(wide.inputs.unit(column), steps)
+            slopes = (
+                float(e[row] - wide.value[row]) / s for e, s in zip(values, steps, strict=True)
+            )
+            return any(isclose(slope, claimed, rel_tol=GROSS) for slope in slopes)
+
+        return bool(self.ask_wider(has_the_slope))
+
     def _by_dtype(
-        self, dtype: torch.dtype, mode: Mode, columns: range, undo: ExitStack
+        self, dtype: torch.dtype, mode: Mode, columns: range, undo: ExitStack, is_all_torch: bool
     ) -> CheckFailed | None:
         """The wider version speaks for the function only as far as the two agree.
 
@@ -128,7 +145,7 @@ class Twins:
             try:
                 self._require_right(twin, dtype, mode, columns, undo)
             except CheckFailed as error:
-                if is_coarser is None and error.cause == "wrong_gradient":
+                if is_coarser is None and not is_all_torch and error.cause == "wrong_gradient":
                     raise Refused from ValueError("it may compute with fewer digits than float64")
                 if found and differs and error.cause == "wrong_gradient":
                     raise mismatches.another_function(found, name) from error

@@ -10,6 +10,7 @@ from torch import nn
 from gradconf import gradcheck, gradgradcheck
 from tests import kernels
 from tests.functions import (
+    backward_through,
     counting,
     custom,
     failure_of,
@@ -576,3 +577,25 @@ def test_float64_shows_a_dropped_path_that_is_under_the_noise_of_float32():
     inputs = narrow(2000, dtype=torch.float32), narrow(3, dtype=torch.float32)
     error = failure_of(lambda x, b: x.square().sum() + 1e-4 * b.detach().square().sum(), inputs)
     assert (error.cause, error.input) == ("wrong_gradient", "inputs[1]")
+
+
+def test_float64_shows_a_gross_entry_that_is_under_the_rounding_of_float32():
+    factors = torch.ones(8192)
+    factors[77] = -1
+    x = narrow(8192, dtype=torch.float32)
+    error = failure_of(lambda x: backward_through(factors.mul)(x).sin() + 3e4, x)
+    assert (error.cause, error.input_index) == ("wrong_gradient", (77,))
+
+
+def test_float32_accuses_no_entry_that_float64_shows_to_lie_among_kinks():
+    x = leaf(16384).detach().float().requires_grad_()
+    assert failure_of(lambda x: x.sin().sort().values * 3, x).cause == "kink"
+
+
+def test_a_loud_entry_hides_no_faint_one_from_a_reference_in_float64():
+    def steep(x):
+        return (5 * x).exp()
+
+    x = torch.linspace(-1.6, 3.4, 64, dtype=torch.float64, requires_grad=True)
+    error = failure_of(lambda x: steep(scaled_gradient(x, x > -1.55)), x, reference=steep)
+    assert error.cause == "wrong_gradient"

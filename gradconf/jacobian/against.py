@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
-from math import frexp, sqrt
+from math import frexp, inf, sqrt
 
 from torch import Tensor
 
@@ -125,18 +125,22 @@ class Against:
         __tracebackhide__ = True
         number = [each.path for each in product.parts].index(close.path)
         part, agreement, inside = product.parts[number], close.agreement, self._weighing.inside
-        target = int(agreement.error.argmax())
-        if part.dtype.is_complex:
-            apart = complex((agreement.actual - agreement.truth).reshape(-1)[target])
-            target = 2 * target + (abs(apart.imag) > abs(apart.real))
-        entry = product.entry_behind(self._twin, vector, number, target)
         sizes = agreement.truth.abs().nan_to_num_(0, 0, 0)
         size = Size(rms(sizes) / sqrt(max(1, len(product.span) / part.size)), largest(sizes), 0)
         atol = self._tolerance.atol_for(size, EXACT.relative)
+        apart = (agreement.actual - agreement.truth).abs().nan_to_num_(inf, inf)
+        excess = apart.masked_fill_(agreement.error == 0, 0) / self._tolerance.allowed(sizes, atol)
+        target = int(excess.nan_to_num_(0).argmax())
+        if part.dtype.is_complex:
+            both = complex((agreement.actual - agreement.truth).reshape(-1)[target])
+            target = 2 * target + (abs(both.imag) > abs(both.real))
+        entry = product.entry_behind(self._twin, vector, number, target)
         allowed = float(self._tolerance.allowed(sizes.new_tensor(abs(entry.truth)), atol))
         is_cast = inside.dtype is not self._subject.dtype
         rounding = grade_of(inside.dtype).relative if is_cast else DOUBLE.overall
-        allowed += self._settings.reference_factor * rounding * size.largest
+        # Without a cast, a loud element elsewhere leaves only its last digits in this entry.
+        rounding *= size.largest if is_cast else entry.neighbours
+        allowed += self._settings.reference_factor * (rounding + EXACT.overall * size.largest)
         return entry if abs(entry.actual - entry.truth) > allowed else None
 
 

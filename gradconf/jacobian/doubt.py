@@ -75,7 +75,10 @@ class Doubt:
         """A row that crosses too few stairs to show them, where other steps or rows have."""
         differences = self._differences
         stair = differences.stairs[differences.subject.outputs.part_at(int(self.rows[0]))]
-        noise = self._sizes.of_rows(self.rows).error[:, None] * self._is_still(slopes)
+        dense = self._sizes.of_rows(self.rows).error
+        if differences.precision.is_double:  # where plain rounding makes no wide stairs
+            dense *= dense > OWN_ROUNDING * differences.spacing[self.rows] / differences.first_reach
+        noise = dense[:, None] * self._is_still(slopes)
         noise += MARGIN**2 * stair / differences.precision.widest_reach
         return self.distance(slopes) <= self._limit(slopes) + noise
 

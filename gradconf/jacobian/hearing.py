@@ -214,7 +214,9 @@ class Hearing:
             near = Estimate(best.slope[row, offset, None], best.error[row, offset, None])
             found = list(self._over_stairs(column, self._doubt.rows[row, None], near, distance))
             if found:
-                nearest = min(found, key=lambda each: abs(given - each[0]) - MARGIN * each[1])
+                nearest = min(
+                    found, key=lambda e: (max(0, abs(given - e[0]) - MARGIN * e[1]), e[1])
+                )
                 best.slope[row, offset], best.error[row, offset] = nearest
                 changed = True
         return changed

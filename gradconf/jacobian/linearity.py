@@ -14,9 +14,9 @@ from gradconf.jacobian.sizes import Sizes
 from gradconf.jacobian.tolerance import FAINT
 from gradconf.jacobian.verdict import Nonlinearity, Shown, Verdict
 
-# Multiples of the golden ratio pick 38% of the positions, which kernels call sparse. They include
-# the last, leave no gap longer than two, and repeat only after a prime that is no length of a row.
-_GOLDEN, _PERIOD = (3 - sqrt(5)) / 2, 4093
+# A kernel's path for sparse vectors may begin at a tenth. Multiples of this share pick the last
+# position and leave no long gap, and repeat only after a prime that is no length of a row.
+_SPARSE, _PERIOD = 1 / (11 + (1 + sqrt(5)) / 2), 4093
 _LEFT_BEHIND = -0.25  # by the one-hot piece, so that even a lone loss meets both signs
 _NUDGES = 4  # one in sixteen leaves the rounding of a lone product almost as it was
 _NUDGE = 2**-14  # of a vector: it changes every rounding, and little of a clipped result
@@ -27,7 +27,8 @@ def assembled(jacobian: Jacobian, columns: range, vector: Tensor) -> Tensor:
     """The mode's product with a vector, added up from the products with its pieces."""
     __tracebackhide__ = True
     _, pieces = _in_pieces(jacobian, columns, vector)
-    _, total = next(pieces)
+    factor, total = next(pieces)
+    total *= factor
     for factor, share in pieces:
         total.add_(share, alpha=factor)
     return total
@@ -88,7 +89,7 @@ def _in_pieces(
 ) -> tuple[Tensor, Iterator[tuple[float, Tensor]]]:
     """Dense vectors never reach code that treats zeros, signs or absent outputs specially.
 
-    So take a one-hot piece and a negated sparse one out of this one. Returns the rest, and the
+    So take a one-hot piece and a sparse negative one out of this one. Returns the rest, and the
     products with the rest and with each piece, beside the factors with which they add up.
     Each product but the first lasts only until the next.
     """
@@ -97,15 +98,9 @@ def _in_pieces(
     pieces = [(float(taken) - _LEFT_BEHIND, space.unit(position))]
     taken.fill_(_LEFT_BEHIND)
     if len(span) > 2:
-        start = -span.stop % _PERIOD
-        signs = _sparse_signs(vector.device)[start : start + min(space.size, _PERIOD)]
-        signs = (
-            signs
-            if space.size <= _PERIOD
-            else signs.repeat(space.size // _PERIOD + 1)[: space.size]
-        )
-        pieces.append((-1, negated := rest * signs))
-        rest += negated
+        pieces.append((1, sparse := sparse_piece(rest, span)))
+        rest -= sparse
+    rest /= 2  # values beyond one are for the `linearity` check
 
     def products() -> Iterator[tuple[float, Tensor]]:
         __tracebackhide__ = True
@@ -113,18 +108,25 @@ def _in_pieces(
         _, total = next(apart)
         for _, share in apart:
             total += share
-        yield 1, total
+        yield 2, total
         for factor, piece in pieces:
             yield factor, jacobian.apply_once(piece)
 
     return rest, products()
 
 
+def sparse_piece(vector: Tensor, span: range) -> Tensor:
+    """A few of its magnitudes, all negated, and zeros."""
+    size, start = len(vector), -span.stop % _PERIOD
+    signs = _sparse_signs(vector.device)[start : start + min(size, _PERIOD)]
+    return vector.abs().mul_(signs if size <= _PERIOD else signs.repeat(size // _PERIOD + 1)[:size])
+
+
 @cache
 def _sparse_signs(device: torch.device) -> Tensor:
     """Two periods of -1 at the positions that are picked, and 0 at the others."""
     from_the_end = torch.arange(_PERIOD - 1, -1, -1, dtype=torch.float64, device=device)
-    return (from_the_end.mul_(_GOLDEN).frac_() < _GOLDEN).double().neg_().repeat(2)
+    return (from_the_end.mul_(_SPARSE).frac_() < _SPARSE).double().neg_().repeat(2)
 
 
 def _blame_an_output(jacobian: Jacobian, sizes: Sizes, vector: Tensor) -> Verdict | None:

@@ -15,8 +15,8 @@ from gradconf.function.modes import Mode, Reverse
 from gradconf.function.space import Part, Space, copy_of, is_strided, largest
 from gradconf.function.subject import Subject
 from gradconf.function.twin import Twin
+from gradconf.jacobian.linearity import sparse_piece
 
-_SPARSE = 0.75  # draws above it are a quarter of all
 _SMALL = 2**20  # elements; torch could check no more, and the sparse pass finds the same shortcuts
 _MOST_ALONE = 16  # tensors that get a pass of their own, which keeps the work linear
 
@@ -29,6 +29,7 @@ class WrongEntry(NamedTuple):
     column: int
     actual: float
     truth: float
+    neighbours: float  # the largest true entry that the same pass gives
 
 
 class Product:
@@ -60,7 +61,7 @@ class Product:
         source = self.source
         vector, position = source.flatten(dense), spot(self.span)
         if len(self.span) > 1:
-            yield "sparse", source.split(vector.where(vector > _SPARSE * largest(vector), 0).neg_())
+            yield "sparse", source.split(sparse_piece(vector, self.span))
         if len(self.span) <= _SMALL:
             yield "one-hot", source.split(source.unit(position).mul_(-vector[position]))
 
@@ -94,23 +95,25 @@ class Product:
         """Halve the vector down to the entry that adds most to the error at one place of a part."""
         __tracebackhide__ = True
 
-        def both(piece: Tensor) -> tuple[float, float]:
+        def both(piece: Tensor) -> tuple[Tensor, Tensor]:
             given = self.source.split(piece)
             actual, truth = (e[number] for e in (self.actual(given), self.of(twin, given)))
-            return float(flat([actual])[offset]), float(flat([truth])[offset])
+            return flat([actual]), flat([truth])
 
         def difference(span: range) -> float:
             piece = torch.zeros_like(vector)
             piece[span.start : span.stop] = vector[span.start : span.stop]
             actual, truth = both(piece)
-            return abs(actual - truth)
+            return abs(float(actual[offset] - truth[offset]))
 
         vector, span = self.source.flatten(dense), self.span
         while len(span) > 1:
             span = max(span[: len(span) // 2], span[len(span) // 2 :], key=difference)
         target = self.parts[number].start + offset
         row, column = (span[0], target) if self.kind == "gradient" else (target, span[0])
-        return WrongEntry(row, column, *both(self.source.unit(span[0])))
+        actual, truth = both(self.source.unit(span[0]))
+        neighbours = largest(truth.nan_to_num(0, 0, 0))
+        return WrongEntry(row, column, float(actual[offset]), float(truth[offset]), neighbours)
 
     def _new_gradients(self, subject: Subject, found: Sequence[Tensor | None]) -> Tensors:
         found = subject.counted(found)

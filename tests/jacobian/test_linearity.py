@@ -16,12 +16,18 @@ def _drops_a_row_if(is_sparse):
     return rule
 
 
+def _is_last(g):
+    return (torch.arange(g.numel()) == g.numel() - 1).view(g.shape).to(g)
+
+
 RULES = {
     "abs": torch.abs,
     "no negatives": torch.relu,
     "skips rows that start with zero": lambda g: g * (g[:, :1] != 0),
     "sparse path": _drops_a_row_if(True),
     "dense path": _drops_a_row_if(False),
+    "very sparse path": lambda g: g * (1 - _is_last(g) * ((g != 0).double().mean() < 0.1)),
+    "shortcut that forgets abs": lambda g: g * (g.max() > 0),
     "clips the norm": lambda g: g / g.norm().clamp(min=1),
 }
 

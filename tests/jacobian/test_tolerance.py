@@ -151,3 +151,8 @@ def test_linearity_allows_a_solver_its_noise_in_what_should_be_zero():
 
     noise = custom(torch.zeros_like, noisy)
     assert gradcheck(lambda a, b: a.sin() + noise(b), (leaf(4), leaf(4)), check_linearity=True)
+
+
+def test_a_spurious_entry_in_a_loud_row_is_confirmed():
+    error = failure_of(with_entries(lambda x: 1e9 * x.sin(), {(3, 150): 3e-5}), leaf(400))
+    assert error.cause == "wrong_gradient"
