@@ -1,7 +1,6 @@
 """References and wider dtypes as oracles."""
 
 import copy
-
 import pytest
 import torch
 import torch.nn.functional as F
@@ -9,6 +8,7 @@ from torch import nn
 
 from gradconf import gradcheck, gradgradcheck
 from tests import kernels
+from tests.random_functions import Case
 from tests.functions import (
     backward_through,
     counting,
@@ -599,3 +599,23 @@ def test_a_loud_entry_hides_no_faint_one_from_a_reference_in_float64():
     x = torch.linspace(-1.6, 3.4, 64, dtype=torch.float64, requires_grad=True)
     error = failure_of(lambda x: steep(scaled_gradient(x, x > -1.55)), x, reference=steep)
     assert error.cause == "wrong_gradient"
+
+
+@pytest.mark.parametrize(
+    ("module", "shape"),
+    [
+        (lambda: torch.nn.Conv2d(3, 3, 3), (2, 3, 6, 6)),
+        (lambda: torch.nn.GRU(8, 8), (3, 2, 8)),
+        (torch.nn.PReLU, (3, 8)),
+    ],
+)
+def test_modules_that_compare_dtypes_are_widened(module, shape):
+    torch.manual_seed(0)
+    layer, x = module().to(BF16), narrow(*shape)
+    assert gradcheck(layer, x)
+    assert failure_of(lambda x: layer(scaled_gradient(x, 1.25)), x).cause == "wrong_gradient"
+
+
+def test_a_loop_that_waits_for_the_last_digits_of_float64_ends():
+    case = Case.draw(100168)
+    assert "fixed point" in case.stages and case.verdict(faulty=False) == "pass"

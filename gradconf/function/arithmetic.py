@@ -9,10 +9,11 @@ from types import FrameType
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from gradconf.function.effort import RunawayError
 from gradconf.function.space import is_strided, is_wrapper
 
 HALVES = (torch.float16, torch.bfloat16)
@@ -100,6 +101,9 @@ class Widening(TorchDispatchMode):
     With `operators`, torch's own compute in that dtype, unseen by the function.
     """
 
+    count = 0  # of the operations so far
+    most = inf
+
     def __init__(
         self, wide: torch.dtype, own: torch.dtype, grid: Grid | None, operators: torch.dtype | None
     ) -> None:
@@ -112,6 +116,9 @@ class Widening(TorchDispatchMode):
         return False  # or the first operation would import the compiler, which takes seconds
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        self.count += 1
+        if self.count > self.most:
+            raise RunawayError("an iteration does not converge with these roundings")
         kwargs, (name, is_view, writes, positions, names) = kwargs or {}, _read(func)
         if is_view or (name == "_to_copy" and _is_autograds(sys._getframe(1))):
             return func(*args, **kwargs)  # autograd insists on a captured leaf's own dtype
@@ -166,13 +173,16 @@ class Widening(TorchDispatchMode):
 
 
 class Substituting(TorchFunctionMode):
-    """Operations get other tensors in the place of those with these ids, which a closure holds."""
+    """Operations get other tensors in the place of those with these ids, which a closure holds.
+
+    They get `wide` copies of other parameters, since some compare dtypes before they compute.
+    """
 
     was_needed = False
 
-    def __init__(self, substitutes: Mapping[int, Tensor]) -> None:
+    def __init__(self, substitutes: Mapping[int, Tensor], wide: torch.dtype) -> None:
         super().__init__()
-        self._substitutes = substitutes
+        self._substitutes, self._wider = substitutes, _wider(wide)
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
@@ -182,8 +192,11 @@ class Substituting(TorchFunctionMode):
         return func(*args, **mapped(change, kwargs)) if kwargs else func(*args)
 
     def _substitute(self, given: Any) -> Any:
-        self.was_needed |= id(given) in self._substitutes
-        return self._substitutes.get(id(given), given)
+        found = self._substitutes.get(id(given), given)
+        if found is given and type(given) is nn.Parameter and given.dtype in self._wider:
+            found = given.detach().to(self._wider[given.dtype]).requires_grad_(given.requires_grad)
+        self.was_needed |= found is not given
+        return found
 
 
 def mapped(change: Callable[[Any], Any], given: Any) -> Any:

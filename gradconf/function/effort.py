@@ -24,6 +24,11 @@ class RunawayError(Exception):
     """Like any error of the function, it marks the edge of the domain."""
 
 
+def most_after(usual: int) -> int:
+    """The steps that a run may take, given those of the usual one."""
+    return _FACTOR * usual + _FLOOR
+
+
 Limit = Callable[[Callable[..., Any]], Callable[..., Any]]
 
 
@@ -37,7 +42,7 @@ def limiting(binding: Binding) -> Iterator[Limit]:
     effort = _Effort()
     with register_module_forward_pre_hook(effort.count):
         effort.around(binding.call)(binding.tensors)
-        effort.most = _FACTOR * effort.calls + _FLOOR
+        effort.most = most_after(effort.calls)
         yield effort.around
 
 

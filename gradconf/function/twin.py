@@ -1,7 +1,7 @@
 """A reference, or the function itself, on copies of the function's tensors in another dtype."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -12,6 +12,7 @@ from gradconf.function import tree
 from gradconf.function.arithmetic import Grid, Substituting, Widening, widened
 from gradconf.function.binding import Binding
 from gradconf.function.draws import GRAIN, Draws
+from gradconf.function.effort import most_after
 from gradconf.function.forward import Forward
 from gradconf.function.interruptions import is_interruption
 from gradconf.function.layouts import storage_of
@@ -67,7 +68,8 @@ class TwinBinding(Binding):
         self.unpaired: dict[str, Tensor] = {}  # those that have a history here, with it
         self.reached: list[int] | None = None  # the variables that the outputs depend on
         self._original, self._func = original, func
-        self._may_hold_originals = wide is not None  # as a closure does; the first call tells
+        self._usual_operations = 0  # of a pass without further rounding
+        self._may_hold_originals = True  # as a closure does; the first call tells
         self._partners = partners_in(func, source)
         self._zero = torch.zeros((), dtype=torch.float16, device="cpu", requires_grad=True)
         # The function itself keeps its layouts, on which it may branch or rely.
@@ -100,11 +102,20 @@ class TwinBinding(Binding):
         with self._arithmetic():
             return super().gradients(*arguments, **options)
 
-    def _arithmetic(self) -> AbstractContextManager[Any]:
+    @contextmanager
+    def _arithmetic(self) -> Iterator[None]:
+        """A loop that waits for the last digits of float64 would never end on a coarser grid."""
         if self.wide is None:
-            return nullcontext()
+            yield
+            return
         grid = None if self.grid and self.grid.side else self.grid
-        return Widening(self.wide, self._original.dtype, grid, self.operators)
+        mode = Widening(self.wide, self._original.dtype, grid, self.operators)
+        if grid or self.operators:
+            mode.most = most_after(self._usual_operations)
+        with mode:
+            yield
+        if not (grid or self.operators):
+            self._usual_operations = max(self._usual_operations, mode.count)
 
     def _as_the_original(self, *given: Tensor) -> tree.Named:
         __tracebackhide__ = True
@@ -116,9 +127,9 @@ class TwinBinding(Binding):
 
         def func(*arguments: Any, **kwargs: Any) -> Any:
             __tracebackhide__ = True
-            if not self._may_hold_originals:
+            if self.wide is None or not self._may_hold_originals:
                 return self._func(*arguments, **kwargs)
-            with Substituting(substitutes) as mode:
+            with Substituting(substitutes, self.wide) as mode:
                 found = self._func(*arguments, **kwargs)
             self._may_hold_originals = self.reached is not None or mode.was_needed
             return found

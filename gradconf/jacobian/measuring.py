@@ -77,6 +77,13 @@ class Measuring(NamedTuple):
                 return self.results(self.twin)
         return ()
 
+    def is_blind(self, grade: Grade) -> bool:
+        """Whether nothing tells how far rounding moves the results, since no other run works."""
+        __tracebackhide__ = True
+        with suppress(Refused):
+            return not (self.eager or self._on(next(grade.grids(1))))
+        return True
+
     def is_hidden(self, agreement: Agreement, number: int, grade: Grade) -> bool:
         """Whether a sizable error, which the reference in the same dtype does not make, is excused
         only because the result is so sensitive to the inputs' last digits.

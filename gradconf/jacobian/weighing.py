@@ -80,7 +80,7 @@ class Weighing:
             if not open_:
                 break
         if open_:
-            whys = _reasons(open_, any(map(_overflows, doubted.values())), measuring)
+            whys = _reasons(open_, any(map(_overflows, doubted.values())), measuring, grade)
             number = min(whys, key=lambda n: whys[n] != "wrong")
             return Mismatch(whys[number], kind, parts[number].path, open_[number])
         for number, each in enumerate(every) if not results.sizes else ():
@@ -160,7 +160,7 @@ class Weighing:
         return eager is not None and inside(eager.subject).dtype.itemsize < 4
 
 
-def _reasons(open_: Open, overflows: bool, measuring: Measuring) -> dict[int, Why]:
+def _reasons(open_: Open, overflows: bool, measuring: Measuring, grade: Grade) -> dict[int, Why]:
     """Why each of these tensors differs by more than rounding."""
     __tracebackhide__ = True
     narrow = measuring.with_narrow_operators()
@@ -170,6 +170,8 @@ def _reasons(open_: Open, overflows: bool, measuring: Measuring) -> dict[int, Wh
             found[number] = "overflow"
         elif narrow and each.is_repeated_by(narrow[number]):
             found[number] = "operators"
+        elif each.is_finite() and measuring.is_blind(grade):
+            found[number] = "unresolved"
     return found
 
 
