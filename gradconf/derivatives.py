@@ -6,7 +6,7 @@ from typing import Any
 
 from gradconf.config.fields import Settings
 from gradconf.explain.messages import explain, too_large
-from gradconf.failure import CheckFailed, CheckOverflowed, GradcheckError, failure
+from gradconf.failure import UNDECIDED, WRONG, CheckFailed, CheckOverflowed, GradcheckError, failure
 from gradconf.function.attempts import attempt
 from gradconf.function.modes import Mode, Reverse, require_repeatable_values
 from gradconf.function.noise import gradient_noise
@@ -23,8 +23,9 @@ from gradconf.jacobian.verdict import Entry, Shown, Verdict
 from gradconf.oracles.differences import Differences
 from gradconf.oracles.reference import Reference, has_gradient
 from gradconf.oracles.room import Room
-from gradconf.twins import UNDECIDED, Twins
+from gradconf.twins import Twins
 
+Oracle = Callable[[Mode, range], None]  # raises unless it finds the derivatives right
 _GROSS_ENTRY = 0.05  # the error that float32's own differences are meant to rule out
 
 
@@ -58,7 +59,7 @@ class Derivatives:
         if columns and self._widens_cheaply:
             self._double_first(mode, columns)
         else:
-            self._ask_each_oracle(mode, columns)
+            self._ask_each(self._oracles(columns), mode, columns)
 
     def _double_first(self, mode: Mode, columns: range) -> None:
         """For float32 that is sharper, and a third of the work. A failure there must be gross."""
@@ -69,8 +70,10 @@ class Derivatives:
         except CheckFailed as error:
             in_double = error
         del self.verdicts[known:]
+        # A second attempt in float64 can only help if the first one came to a verdict.
+        oracles = self._oracles(columns)[: 1 if in_double.cause in UNDECIDED else None]
         try:
-            self._ask_each_oracle(mode, columns)
+            self._ask_each(oracles, mode, columns)
         except CheckFailed as error:
             entry = self.verdicts[-1].detail if self.verdicts[known:] else None
             is_doubted = (in_double.cause, error.cause) == ("kink", "wrong_gradient")
@@ -78,7 +81,9 @@ class Derivatives:
                 raise in_double from None
             raise
         if in_double.cause == "wrong_gradient" and self._is_gross(in_double):
+            self.verdicts[known:] = [Verdict(Shown.WRONG, route="a wider dtype")]
             raise in_double
+        del in_double  # or this frame and the error would hold each other, and the tensors
 
     def _is_gross(self, error: CheckFailed) -> bool:
         """An iteration that suits float32 may miss float64's tolerance, but not by so much."""
@@ -97,10 +102,10 @@ class Derivatives:
             abs(true), self._sizes.of(output, input).typical
         )
 
-    def _ask_each_oracle(self, mode: Mode, columns: range) -> None:
+    def _ask_each(self, oracles: list[Oracle], mode: Mode, columns: range) -> None:
         __tracebackhide__ = True
         known, undecided = len(self.verdicts), None
-        for oracle in self._oracles(columns):
+        for oracle in oracles:
             tried = self.verdicts[known:]
             try:
                 oracle(mode, columns)
@@ -127,7 +132,7 @@ class Derivatives:
         is_compiled = any("Compiled" in each.__name__ for each in subject.binding.functions)
         return not is_compiled and all(part.device == CPU for part in subject.inputs.parts)
 
-    def _oracles(self, columns: range) -> list[Callable[[Mode, range], None]]:
+    def _oracles(self, columns: range) -> list[Oracle]:
         """Each is asked only if those before it decide nothing."""
         __tracebackhide__ = True
         if not (columns and self._may_widen):
@@ -180,7 +185,7 @@ class Derivatives:
             try:
                 self.require_right(mode, columns)
             except CheckFailed as error:
-                if error.cause in ("wrong_gradient", "wrong_output") or self._is_infinite(error):
+                if error.cause in WRONG or self._is_infinite(error):
                     raise
             return
         jacobian = self._jacobian(mode, columns)
@@ -236,11 +241,14 @@ class Derivatives:
 
     @once
     def _twins(self) -> Twins:
-        def by_differences(subject: Subject, mode: Mode, columns: range) -> None:
-            __tracebackhide__ = True
-            Derivatives(subject, self._settings)._by_differences(mode, columns)
+        settings = self._settings  # a closure over `self` would make a cycle that holds tensors
 
-        return Twins(self._subject, self._settings, self._tolerance, by_differences, self.verdicts)
+        def by_differences(subject: Subject, mode: Mode, columns: range) -> Verdict:
+            __tracebackhide__ = True
+            (wide := Derivatives(subject, settings))._by_differences(mode, columns)
+            return wide.verdicts[-1]
+
+        return Twins(self._subject, settings, self._tolerance, by_differences, self.verdicts)
 
     def _raise_unless_passed(self, verdict: Verdict, jacobian: Jacobian) -> None:
         __tracebackhide__ = True

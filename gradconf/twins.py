@@ -11,7 +11,7 @@ import torch
 
 from gradconf.config.fields import Settings
 from gradconf.explain import mismatches
-from gradconf.failure import CheckFailed
+from gradconf.failure import UNDECIDED, CheckFailed
 from gradconf.function.draws import Draws
 from gradconf.function.modes import Forward, Mode, Reverse, require_repeatable_values
 from gradconf.function.space import largest
@@ -21,11 +21,9 @@ from gradconf.jacobian.against import Against
 from gradconf.jacobian.ties import differ_only_at_ties
 from gradconf.jacobian.tolerance import GROSS, Tolerance
 from gradconf.jacobian.verdict import Entry, Route, Shown, Verdict
-from gradconf.jacobian.weighing import Mismatch
 from gradconf.oracles.hidden_casts import rounds_unseen
 from gradconf.oracles.reference import Reference, lost_output
 
-UNDECIDED = ("precision", "too_large")
 # Of the largest element of a gradient: a smooth one moves less within a rounding of the inputs.
 _JUMP = 0.05
 _BETWEEN_KINKS = 2.0**-30  # a step well under the spacing of float32
@@ -40,11 +38,12 @@ class Twins:
         subject: Subject,
         settings: Settings,
         tolerance: Tolerance,
-        by_differences: Callable[[Subject, Mode, range], None],
+        by_differences: Callable[[Subject, Mode, range], Verdict],
         verdicts: list[Verdict],
     ) -> None:
         self._subject, self._settings, self._tolerance = subject, settings, tolerance
         self._by_differences, self._verdicts = by_differences, verdicts
+        self._shown_wider = Shown.PROVEN  # of the latest wider version that passed
 
     def by_reference(self, reference: Reference, mode: Mode, columns: range) -> bool:
         """Returns whether the reference can speak of these inputs."""
@@ -59,7 +58,8 @@ class Twins:
                 raise mismatches.no_history(path)
             against = self._against(twin, reference.eager)
             found = against.outputs() or against.derivatives(mode, columns)
-            self._note("a reference", before, found)
+            shown = Shown.WRONG if found and found.why == "wrong" else Shown.IMPRECISE
+            self._note("a reference", before, shown if found else Shown.PROVEN)
             if found is None:
                 return True
             self._require_repeatable()
@@ -90,10 +90,13 @@ class Twins:
             else:
                 if failed:
                     raise failed
-                self._note("a wider dtype", before, None)
+                self._note("a wider dtype", before, self._shown_wider)
                 return
         assert undecided is not None
-        raise undecided
+        try:
+            raise undecided
+        finally:
+            del undecided  # or this frame and the error would hold each other, and the tensors
 
     def ask_wider(self, question: Callable[[Subject], bool]) -> bool | None:
         """The answer for the widest version. `None` if there is none."""
@@ -164,7 +167,7 @@ class Twins:
             nondet_tol = self._settings.nondet_tol
             own = Reverse(subject, nondet_tol) if isinstance(mode, Reverse) else Forward(subject)
             with refusing(CheckFailed):
-                self._by_differences(subject, own, columns)
+                self._shown_wider = self._by_differences(subject, own, columns).shown
 
         @cache
         def untied() -> Twin:
@@ -197,10 +200,9 @@ class Twins:
         __tracebackhide__ = True
         require_repeatable_values(self._subject, self._settings.nondet_tol, beyond_rounding=True)
 
-    def _note(self, route: Route, before: int, found: Mismatch | None) -> None:
-        shown = Shown.WRONG if found and found.why == "wrong" else Shown.IMPRECISE
+    def _note(self, route: Route, before: int, shown: Shown) -> None:
         evaluations = self._subject.binding.evaluations - before
-        self._verdicts.append(Verdict(shown if found else Shown.PROVEN, None, route, evaluations))
+        self._verdicts.append(Verdict(shown, None, route, evaluations))
 
 
 def _jumps(mode: Mode, first: Twin, second: Twin) -> bool:

@@ -62,3 +62,8 @@ def test_it_refuses_the_keywords_that_gradcheck_refuses(name):
     for checker in (report, gradconf.gradcheck):
         with pytest.raises(gradconf.ConfigError, match=f"unknown setting '{name}'"):
             checker(sine, leaf(3), **{name: True})
+
+
+def test_a_wider_version_that_passes_within_noise_is_reported_so():
+    found = report(torch.tan, leaf(20_000, dtype=torch.float32))
+    assert found["backward_ad"].route == "a wider dtype, within noise"

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from gradconf import gradcheck
-from tests.functions import leaf, wrong_sine
+from tests.functions import leaf, only_narrow, wrong_sine
 
 
 def sine_on_an_edge(x):
@@ -20,6 +20,10 @@ def sine_on_an_edge(x):
     [
         (torch.sin, torch.float64, {"strict": True}),
         (sine_on_an_edge, torch.float64, {}),
+        (torch.sin, torch.float32, {"strict": True}),
+        (only_narrow(torch.sin), torch.float32, {}),
+        (torch.sin, torch.bfloat16, {}),
+        (torch.sin, torch.bfloat16, {"reference": torch.sin}),
         (wrong_sine, torch.float64, {}),
     ],
 )

@@ -1,6 +1,7 @@
 """References and wider dtypes as oracles."""
 
 import copy
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -8,7 +9,6 @@ from torch import nn
 
 from gradconf import gradcheck, gradgradcheck
 from tests import kernels
-from tests.random_functions import Case
 from tests.functions import (
     backward_through,
     counting,
@@ -20,6 +20,7 @@ from tests.functions import (
     with_entries,
     wrong_jvp,
 )
+from tests.random_functions import Case
 
 HALVES = [torch.bfloat16, torch.float16]
 DTYPES = [*HALVES, torch.float32, torch.float64]

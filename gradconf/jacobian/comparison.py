@@ -88,8 +88,9 @@ class Comparison:
     def work(self, jacobian: Jacobian) -> Work:
         """What the full Jacobian would take."""
         differences, width = self._differences, len(self._columns)
-        at_one_step = differences.precision.is_double or differences.eps is not None
-        passes = width * (2 if at_one_step else _ONE_LADDER) + len(jacobian.span(self._columns))
+        passes = width * (2 if differences.has_one_step else _ONE_LADDER) + len(
+            jacobian.span(self._columns)
+        )
         return Work(width * self._subject.outputs.size, passes)
 
     def affords(self, work: Work) -> bool:
@@ -120,8 +121,7 @@ class Comparison:
                 return verdict if is_linear else self._if_linear(jacobian, verdict)
         elif not differences.own.is_double:
             differences.look_for_casts()
-        has_one_step = differences.precision.is_double or differences.eps is not None
-        if has_one_step and self._may_sweep(jacobian, _ONE_SEARCH):
+        if differences.has_one_step and self._may_sweep(jacobian, _ONE_SEARCH):
             return self._sweep(jacobian)
         return self._decide_carefully(jacobian)
 

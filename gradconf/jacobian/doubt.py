@@ -8,7 +8,7 @@ from torch import Tensor
 from gradconf.config.fields import DEFAULTS
 from gradconf.jacobian.modes import Jacobian
 from gradconf.jacobian.sizes import Sizes
-from gradconf.jacobian.tolerance import GROSS, OWN_ROUNDING, UNFELT, Size
+from gradconf.jacobian.tolerance import GROSS, OWN_ROUNDING, RESIDUE, UNFELT, Size
 from gradconf.jacobian.verdict import Entry, Shown, Verdict
 from gradconf.oracles.precision import MARGIN
 from gradconf.oracles.stencils import Estimate
@@ -67,7 +67,7 @@ class Doubt:
         limit = self._limit(slopes)
         if not grain.is_double:
             # Where nothing moves, large terms may have cancelled exactly, but not in the gradient.
-            limit += 10 * OWN_ROUNDING * own.roundoff * (size.typical or 1) * self._is_still(slopes)
+            limit += RESIDUE * own.roundoff * (size.typical or 1) * self._is_still(slopes)
             limit += MARGIN * grain.roundoff * self._sizes.of_rows(self.rows).slope[:, None]
         return (limit < inf) & (self.distance(slopes) > limit)
 
@@ -92,7 +92,7 @@ class Doubt:
         """Torch's atol excuses noise in float64, but not where that is all of a small function."""
         own, size = self._differences.own, self.block_size
         claimed = self.modulus(self.analytical)
-        is_claimed = claimed > max(UNFELT * size.value, 10 * OWN_ROUNDING * own.roundoff)
+        is_claimed = claimed > max(UNFELT * size.value, RESIDUE * own.roundoff)
         is_scaled = own.is_double and self.tolerance.follows_scale
         return is_claimed & (error > GROSS * claimed.clamp(min=size.typical)) & is_scaled
 

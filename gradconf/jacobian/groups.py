@@ -30,7 +30,6 @@ class Groups:
         self._differences = jacobian.differences
         self._subject = jacobian.subject
         self._probes = probes
-        self._columns = columns
         self._draws = Draws(self._subject.inputs.device, stream=9)
         self._weights = self._draws.vector(self._subject.outputs.size)
         self.were_moved = False

@@ -63,7 +63,7 @@ class Hearing:
             if not wrong.any():
                 break
             row = int(distance.masked_fill(~wrong, -1).argmax()) // len(doubt.columns)
-            self._confirm(best, row, [both, left, right])
+            self._confirm(best, row, {0: both, -1: left, 1: right})
             has_jumps |= self._restate(best, row)
             open_ &= ~doubt.agrees(best) | kink
             wrong &= doubt.differs(best)
@@ -170,16 +170,14 @@ class Hearing:
         ]
         return unresolved & torch.stack(found, 1)
 
-    def _confirm(self, best: Estimate, row: int, sides: list[Estimate]) -> None:
+    def _confirm(self, best: Estimate, row: int, sides: dict[int, Estimate]) -> None:
         """Measure a row again at other steps, and keep the slope that is nearest to autograd's.
 
         Among many noisy windows one has a small misfit by chance, and it is that one that accuses.
         """
         __tracebackhide__ = True
         for offset, column in enumerate(self._doubt.columns):
-            side = min(
-                (0, -1, 1), key=lambda side: float(sides[(0, 2, 1)[side]].error[row, offset])
-            )
+            side = min(sides, key=lambda side: float(sides[side].error[row, offset]))
             given, line = float(self._doubt.analytical[row, offset]), self._line(column, side)
             distance = abs(given - float(best.slope[row, offset]))
             others = [

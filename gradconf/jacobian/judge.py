@@ -103,7 +103,7 @@ class Judge:
             differences.central(each, TORCH_STEP if cramped is not None and cramped[each] else step)
             for each in columns
         ]
-        if differences.inner is not None and differences.eps is None:
+        if not differences.has_one_step:  # which these differences may just have shown
             return None
         return torch.stack(slopes, dim=1).narrow(0, rows.start, len(rows))
 

@@ -19,6 +19,7 @@ UNFELT = 1e-9  # of an output's value: a derivative that is less has saturated, 
 RESOLVED = 0.005  # the most relative noise behind a pass; it keeps a fault of 5% ten errors away
 # In spacings of its largest terms, the rounding of a gradient. A million terms give so much.
 OWN_ROUNDING = 1000
+RESIDUE = 10 * OWN_ROUNDING  # the same where they cancel, so that their size is only a guess
 
 
 class Size(NamedTuple):
@@ -106,7 +107,7 @@ def still_atol(atol: float, value: float, roundoff: float) -> float:
 
     Terms of size one may have cancelled in it, and in its gradient leave their rounding.
     """
-    return min(atol, max(atol * (value or 1), 10 * OWN_ROUNDING * roundoff))
+    return min(atol, max(atol * (value or 1), RESIDUE * roundoff))
 
 
 def typical_entry(norm: float, rows: int, columns: int) -> float:

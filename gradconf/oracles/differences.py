@@ -43,6 +43,11 @@ class Differences:
     def first_reach(self) -> float:
         return self.precision.first_reach if self.eps is None else self.eps
 
+    @property
+    def has_one_step(self) -> bool:
+        """Whether a single difference can be trusted: in float64, or at a set `eps`."""
+        return self.precision.is_double or self.eps is not None
+
     @once
     def spacing(self) -> Tensor:
         """For each output, the gap between the numbers near it."""

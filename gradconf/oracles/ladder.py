@@ -25,7 +25,7 @@ _STILL_NOISE = 8
 # 150. Three reaches in a row make that one in three million.
 _CLEAR_AMONG_MANY, _REACHES = 128, 3
 _CLEAR_IF_STRAIGHT = 2**16  # with no curvature to allow for, even two kinks seldom look like a jump
-_CLEAR_ALONE = 8  # for one entry: a secant this much nearer to one slope than the other is is on it
+_CLEAR_ALONE = 8  # for one entry: a secant within this part of two slopes' gap is on one of them
 _LONG_SUM = 256  # spacings of an output's largest value: the most misfit that its rounding leaves
 _PLACES = 8  # whose slopes all have one sign by chance in a zigzag once in 250 times
 _INSIDE_A_STAIR = 256  # a clean window may end just short of a jump, so measure well inside it
