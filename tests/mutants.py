@@ -11,6 +11,7 @@ from collections import defaultdict
 from collections.abc import Callable
 from contextlib import contextmanager
 from functools import cache, partial
+from math import inf
 from typing import NamedTuple
 
 from gradconf.jacobian import linearity
@@ -37,6 +38,10 @@ class Mutant(NamedTuple):
     change: str
     apply: Callable[..., None]
     reader: str | None  # what `reading` must have seen in a test that can catch it
+
+    @property
+    def label(self):
+        return f"{self.name} {self.change}"
 
 
 def thresholds():
@@ -128,7 +133,7 @@ def _numbers(value):
         yield "", ()
     elif hasattr(value, "_fields"):
         for index, field in enumerate(value._fields):
-            if type(value[index]) in (int, float):
+            if type(value[index]) in (int, float) and 0 < value[index] < inf:
                 yield f".{field}", (index,)
     elif type(value) is tuple and all(type(each) in (int, float) for each in value):
         yield "", ()

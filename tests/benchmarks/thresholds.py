@@ -39,8 +39,11 @@ class _Trial:
             with mutants.reading() as self._reads[item]:
                 if self._run(item) != _PASSED:
                     pytest.exit(f"{item.nodeid} fails with nothing changed")
-        caught = defaultdict(dict)
-        for mutant in (*mutants.routes(), *mutants.thresholds()):
+        caught, every = defaultdict(dict), [*mutants.routes(), *mutants.thresholds()]
+        named = {label for item in session.items for label in _named_by(item)}
+        for label in sorted(named - {mutant.label for mutant in every}):
+            print(f"{label}: named by a test, but there is no such threshold")
+        for mutant in every:
             if self._only in mutant.name:
                 caught[mutant.name][mutant.change] = self._is_caught(mutant)
         _summarize(caught)
@@ -61,8 +64,7 @@ class _Trial:
 
     def _is_caught(self, mutant):
         """The tests that name it come first, and then all that read it, the quickest first."""
-        label = f"{mutant.name} {mutant.change}"
-        named = [item for item in self._reads if label in getattr(item.function, "catches", ())]
+        named = [item for item in self._reads if mutant.label in _named_by(item)]
         if named and self._fails(mutant, named):
             return True
         others = [
@@ -73,7 +75,7 @@ class _Trial:
         is_caught = self._fails(mutant, others)
         if named or not is_caught:
             note = ", but not by the test that names it" if is_caught else ""
-            print(f"{label}: {'caught' if is_caught else 'survives'}{note}", flush=True)
+            print(f"{mutant.label}: {'caught' if is_caught else 'survives'}{note}", flush=True)
         return is_caught
 
     def _fails(self, mutant, items):
@@ -95,6 +97,10 @@ class _Trial:
             status = self._status
         finally:
             os._exit(status)
+
+
+def _named_by(item):
+    return getattr(item.function, "catches", ())
 
 
 def _summarize(caught):

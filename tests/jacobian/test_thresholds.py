@@ -13,7 +13,6 @@ from tests.functions import (
     scaled_gradient,
     with_entries,
 )
-from tests.random_functions import Case
 from tests.scenarios import (
     around,
     catches,
@@ -230,8 +229,8 @@ def test_probes_find_the_step_that_suits_the_curvature():
 
 @catches(
     "the linearity test off",
-    "linearity._GOLDEN up",
-    "linearity._GOLDEN down",
+    "linearity._SPARSE up",
+    "linearity._SPARSE down",
     "probes in pieces off",
     "linearity._PERIOD down",
 )
@@ -333,8 +332,8 @@ def test_outputs_of_unlike_sizes_take_a_few_probes():
 
 @catches("careful._NEGLIGIBLE down", "careful._SUMS down", "careful._APPROXIMATION down")
 def test_rounding_in_a_backward_pass_starts_no_long_search():
-    func, x = only_narrow(backward_through(lambda g: (g + 1e3) - 1e3)), single(1)
-    assert outcome(func, x, evaluations=30) == "pass"
+    func, x = only_narrow(backward_through(lambda g: (g + 1e3) - 1e3)), single(30)
+    assert outcome(func, x, evaluations=70) == "pass"
     func, x = only_narrow(lambda x: 1e7 * stairs(x, 1e-6).sin()), around(0, 0.02, 12, torch.float32)
     assert outcome(func, x, evaluations=85) == "pass"
     assert outcome(lambda x: rounded_backward(x).sin(), leaf(8000), evaluations=350) == "pass"
@@ -491,6 +490,7 @@ def test_the_size_of_the_entries_is_measured_only_roughly():
     assert outcome(lambda x: stairs(x, 1e-6).abs().log() + 1e5, leaf(2), evaluations=105) == "pass"
 
 
-@catches("linearity._SUMS down")
-def test_the_rounding_of_a_sum_is_no_nonlinearity():
-    assert Case.draw(32552).verdict(faulty=False) == "pass"
+@catches("dense._SPARED down")
+def test_kinks_spare_an_input_near_an_edge_its_own_turn():
+    func, inputs = lambda x, b: sawtooth(x + b, 1e4), (leaf(3000), leaf_of([1e-3]))
+    assert outcome(func, inputs, max_jacobian_entries=0, evaluations=180) == "pass"

@@ -150,13 +150,12 @@ def test_no_step_crosses_the_edge_of_a_small_tensor_or_of_a_slice():
 
 
 @catches(
-    "precision.float32.stair down",
     "ladder._CLEAR_ALONE up",
     "precision.float64.stair down",
     "ladder._CLEAR_ALONE down",
 )
 def test_stairs_that_a_step_fits_on_are_neither_passed_nor_accused():
-    assert outcome(only_narrow(lambda x: x * stairs(x.detach(), 3e-5)), single(1)) == "precision"
+    assert outcome(only_narrow(lambda x: x * stairs(x.detach(), 1e-5)), single(2)) == "precision"
     assert outcome(lambda x: x * stairs(x.detach(), 1e-5), leaf(3)) == "precision"
 
 
@@ -179,7 +178,7 @@ def test_wide_stairs_in_float32_are_meant():
 
 @catches("casts._HARD_SHAKE down", "differences._NOTICED up")
 def test_a_missing_term_that_barely_moves_the_outputs_does_not_pass():
-    assert outcome(lambda x: x * gate(x.detach(), torch.bfloat16), leaf_of([0.05])) != "pass"
+    assert outcome(lambda x: x * x.detach().bfloat16().sigmoid(), leaf_of([0.2])) != "pass"
     assert outcome(lambda x: x + 3e5 + 3e-3 * x.detach().half(), around(0.5, 0.3, 3)) != "pass"
 
 
@@ -268,6 +267,14 @@ def test_a_jump_in_the_last_digits_is_taken_for_rounding():
     assert Case.draw(1827).verdict(faulty=False) != "wrong_gradient"
 
 
+class _Operations(TorchFunctionMode):
+    count = 0
+
+    def __torch_function__(self, func, types, args=(), kwargs=None):
+        self.count += 1
+        return func(*args, **(kwargs or {}))
+
+
 @catches("line._AT_ONCE down", "line._KEPT_VALUES down")
 def test_a_large_float32_check_reuses_its_values_and_fits_many_rows_at_once():
     func, x = only_narrow(torch.sin), around(3, 1, 100_000, torch.float32)
@@ -276,9 +283,7 @@ def test_a_large_float32_check_reuses_its_values_and_fits_many_rows_at_once():
     assert operations.count < 10_000
 
 
-class _Operations(TorchFunctionMode):
-    count = 0
-
-    def __torch_function__(self, func, types, args=(), kwargs=None):
-        self.count += 1
-        return func(*args, **(kwargs or {}))
+@catches("precision.bfloat16.grid down")
+def test_a_fault_of_a_fifth_behind_bfloat16_is_found_soon():
+    func = off_by(1.2, lambda x: x.bfloat16().double().sin())
+    assert outcome(func, leaf(3000), evaluations=230) == "wrong_gradient"
