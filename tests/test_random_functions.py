@@ -43,6 +43,8 @@ def test_rounding_in_a_weak_or_constant_output_is_not_accused(seed):
     assert Case.draw(seed).verdict(faulty=False) != "wrong_gradient"
 
 
-@pytest.mark.parametrize("seed", [21313, 23326, 24797, 36436, 37390, 39672, 40675, 55329])
+@pytest.mark.parametrize(
+    "seed", [21313, 23326, 24797, 36436, 37390, 39672, 40675, 55329, 100772, 101141]
+)
 def test_stairs_in_step_with_the_nodes_or_of_two_heights_are_not_accused(seed):
     assert Case.draw(seed).verdict(faulty=False) != "wrong_gradient"

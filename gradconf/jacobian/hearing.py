@@ -12,7 +12,6 @@ from gradconf.oracles.differences import Differences
 from gradconf.oracles.ladder import (
     RUNG,
     Measured,
-    blurs_features,
     fixed_aim,
     keeps_its_slope,
     measure,
@@ -20,6 +19,7 @@ from gradconf.oracles.ladder import (
     stair_width,
 )
 from gradconf.oracles.line import Line
+from gradconf.oracles.local_slopes import blurs_features, confirmed_over_stairs
 from gradconf.oracles.precision import MARGIN, TORCH_STEP
 from gradconf.oracles.stencils import BOTH_SIDES, ONE_SIDE, Estimate
 
@@ -210,7 +210,9 @@ class Hearing:
             given = float(self._doubt.analytical[row, offset])
             distance = float(self._doubt.distance(best)[row, offset])
             near = Estimate(best.slope[row, offset, None], best.error[row, offset, None])
-            found = list(self._over_stairs(column, self._doubt.rows[row, None], near, distance))
+            found = list(
+                self._over_stairs(column, self._doubt.rows[row, None], near, given, distance)
+            )
             if found:
                 nearest = min(
                     found, key=lambda e: (max(0, abs(given - e[0]) - MARGIN * e[1]), e[1])
@@ -220,7 +222,7 @@ class Hearing:
         return changed
 
     def _over_stairs(
-        self, column: int, row: Tensor, near: Estimate, distance: float
+        self, column: int, row: Tensor, near: Estimate, claimed: float, distance: float
     ) -> Iterator[tuple[float, float]]:
         """Slopes and errors from both sides, and from the one with more room."""
         __tracebackhide__ = True
@@ -235,5 +237,9 @@ class Hearing:
             is_widest = line.widest == self._line(column, roomy).widest
             if is_widest and keeps_its_slope(line, *given):
                 return
-            for found in over_the_stairs(line, *given):
+            estimates = over_the_stairs(line, *given)
+            slopes = float(near.slope) * scale, claimed * scale
+            if not estimates and 0 < abs(slopes[0] - slopes[1]) < inf:  # many jumps hide each one
+                estimates = confirmed_over_stairs(line, row, *slopes)
+            for found in estimates:
                 yield float(found.slope) / scale, float(found.error) / abs(scale)

@@ -13,8 +13,9 @@ from gradconf.jacobian.modes import Jacobian, Probe
 from gradconf.jacobian.sizes import Sizes
 from gradconf.jacobian.tolerance import GROSS, Tolerance
 from gradconf.jacobian.verdict import Region, Shown, Verdict
-from gradconf.oracles.ladder import blurs_features, fixed_aim, measure, over_the_stairs
+from gradconf.oracles.ladder import fixed_aim, measure, over_the_stairs
 from gradconf.oracles.line import Line
+from gradconf.oracles.local_slopes import blurs_features
 from gradconf.oracles.precision import MARGIN
 from gradconf.oracles.stencils import BOTH_SIDES, Estimate
 

@@ -6,8 +6,7 @@ bisection stands still between its jumps, and only the larger steps see its slop
 """
 
 from collections.abc import Callable, Iterator
-from math import ceil, inf, log2, nan, sqrt
-from statistics import fmean
+from math import inf, nan
 from typing import NamedTuple
 
 import torch
@@ -27,9 +26,8 @@ _CLEAR_AMONG_MANY, _REACHES = 128, 3
 _CLEAR_IF_STRAIGHT = 2**16  # with no curvature to allow for, even two kinks seldom look like a jump
 _CLEAR_ALONE = 8  # for one entry: a secant within this part of two slopes' gap is on one of them
 _LONG_SUM = 256  # spacings of an output's largest value: the most misfit that its rounding leaves
-_PLACES = 8  # whose slopes all have one sign by chance in a zigzag once in 250 times
 _INSIDE_A_STAIR = 256  # a clean window may end just short of a jump, so measure well inside it
-_UNDER_A_STAIR = 2.0**-30  # a 32nd of the narrowest stair that a single difference could fit on
+UNDER_A_STAIR = 2.0**-30  # a 32nd of the narrowest stair that a single difference could fit on
 # Of an output: a jump as low as this is a rounding, even if too few lie in reach to show a slope.
 _LAST_DIGITS = 2.0**-13
 
@@ -73,7 +71,7 @@ def over_the_stairs(line: Line, row: Tensor, near: Estimate, distance: float) ->
     __tracebackhide__ = True
     differences, rough, height = line.differences, inf, 0.0
     value = float(differences.largest_spacing[row]) / differences.own.roundoff
-    for reach in _upward(line, line.first):
+    for reach in upward(line, line.first):
         window = line.window(reach, row)
         conflict = bool(_conflict(window, near))
         if rough == inf and (conflict or MARGIN**2 * window.error >= distance):
@@ -95,51 +93,24 @@ def over_the_stairs(line: Line, row: Tensor, near: Estimate, distance: float) ->
 
 
 def keeps_its_slope(line: Line, row: Tensor, near: Estimate, distance: float) -> bool:
-    """Whether the widest step confirms `near`, so that no stairs can explain the `distance`."""
+    """Whether the widest steps confirm `near`, so that no stairs can explain the `distance`."""
     __tracebackhide__ = True
-    secant = line.rise(line.widest, row) / line.widest
-    return abs(float(secant - near.slope)) < distance / MARGIN**2
-
-
-def blurs_features(line: Line, row: Tensor, slope: float, claimed: float) -> bool:
-    """Whether `slope` is only a mean over a pole or over kinks, where small steps show `claimed`.
-
-    On a staircase they may too, but there they show the same everywhere. Two sizes of them must
-    tell, since one may be that of the stairs.
-    """
-    __tracebackhide__ = True
-    differences, distance, sides = line.differences, abs(claimed - slope), line.stencil.sides
-    finest = line.finest * differences.own.roundoff / differences.precision.roundoff
-    finest = max(finest, MARGIN**3 * float(differences.spacing[row]) / distance)
-    count = _PLACES // len(sides)  # unevenly, so as to keep in step with nothing
-    places = [s * round(64 * sqrt(n / count)) / 64 for n in range(1, count + 1) for s in sides]
-
-    def local(step: float, tiny: float) -> float:
-        before, after = line.changes([step - tiny, step], row)[:, 0].tolist()
-        return float(after - before) / tiny
-
-    def is_blurred(tiny: float) -> bool:
-        here = float(line.changes([tiny], row)) / tiny
-        if not abs(here - claimed) < distance * (1 - 1 / MARGIN):
-            return False
-        elsewhere = fmean(local(line.first * each, tiny) for each in places)
-        return not abs(elsewhere - here) < abs(here - slope) / MARGIN
-
-    tinies = {2.0 ** ceil(log2(max(finest, least))) for least in (0, _UNDER_A_STAIR)}
-    return max(tinies) < line.first / _PLACES and all(map(is_blurred, sorted(tinies)))
+    reaches = line.widest, line.widest / RUNG  # at one alone, curvature may make up the distance
+    secants = (line.rise(reach, row) / reach for reach in reaches)
+    return all(abs(float(each - near.slope)) < distance / MARGIN**2 for each in secants)
 
 
 def has_jumps(line: Line, reach: float, least: float, is_straight: bool) -> bool:
     """Whether jumps within a reach add more than `least` to the slope of any row."""
     __tracebackhide__ = True
-    tiny = max(_UNDER_A_STAIR, line.finest)
+    tiny = max(UNDER_A_STAIR, line.finest)
     slope = line.changes([tiny], EVERY_ROW)[0].div_(tiny)
     near = Estimate(slope, slope.new_tensor(least / MARGIN).expand_as(slope))
     clear = _CLEAR_IF_STRAIGHT if is_straight else _CLEAR_AMONG_MANY
     return bool(len(_jumping(line, near, EVERY_ROW, reach, tiny, clear)[0]))
 
 
-def _upward(line: Line, reach: float) -> Iterator[float]:
+def upward(line: Line, reach: float) -> Iterator[float]:
     yield reach
     while reach < line.widest:
         yield (reach := min(reach * RUNG, line.widest))
@@ -158,7 +129,7 @@ def _over_many_stairs(
     best = first = line.window(start, rows)
     loudest = (best.error * start).clamp_(min=height * line.stencil.noise_gain)
     best, level, overruled = best._replace(error=best.error + inf), loudest, []
-    for reach in _upward(line, min(start * RUNG, line.widest)):
+    for reach in upward(line, min(start * RUNG, line.widest)):
         window, before = line.window(reach, rows), loudest
         loudest = loudest.maximum(window.error * reach)
         is_higher = (loudest < RUNG / 2 * before) & (loudest > RUNG**3 * level) & bool(height)
