@@ -214,6 +214,8 @@ class Comparison:
             and (probes.unresolved or not differences.precision.is_double)
         ):
             verdict = problem or Verdict(Shown.IMPRECISE, faint)
+        elif probes.unresolved and differences.precision.is_half and not probes.unexplained:
+            verdict = Verdict(Shown.IMPRECISE, Unresolved(0, 0, inf))  # a whole entry could hide
         elif probes.unexplained or (probes.unresolved and not accepts_wholes):
             too_large = Verdict(Shown.TOO_LARGE, self.work(jacobian))
             verdict = problem or (Verdict(Shown.IMPRECISE) if fast_mode else too_large)

@@ -46,7 +46,9 @@ class Measurements:
             return self._kept[one_sided, number]
         differences, grid = self._differences, self._differences.precision.grid
         direction = self._draws.direction(differences.subject.inputs, self._columns)
-        direction = (direction / grid).round_().mul_(grid).mul_(differences.room.scales)
+        if grid:
+            direction = (direction / grid).round_().mul_(grid)
+        direction = direction * differences.room.scales
         if (cramped := self._cramped) is not None and one_sided:
             direction = differences.room.to_one_side(direction, cramped)
         elif cramped is not None:

@@ -19,7 +19,7 @@ from gradconf.oracles.ladder import (
     stair_width,
 )
 from gradconf.oracles.line import Line
-from gradconf.oracles.local_slopes import blurs_features, confirmed_over_stairs
+from gradconf.oracles.local_slopes import blurs_features, confirmed_over_stairs, is_handed_on
 from gradconf.oracles.precision import MARGIN, TORCH_STEP
 from gradconf.oracles.stencils import BOTH_SIDES, ONE_SIDE, Estimate
 
@@ -157,9 +157,16 @@ class Hearing:
         column, distance = self._doubt.columns[offset], float(distances[offset])
         side = 0 if self._is_roomy() else int(self._differences.room.away[column])
         scale = self._scale(column) * (side or 1)
-        given = (float(each[row, offset]) * scale for each in (best.slope, self._doubt.analytical))
+        slope, claimed = (
+            float(e[row, offset]) * scale for e in (best.slope, self._doubt.analytical)
+        )
         line, rows = self._line(column, side), self._doubt.rows[row, None]
-        return 0 < distance < inf and blurs_features(line, rows, *given)
+        if not 0 < distance < inf:
+            return False
+        has_faded = abs(slope) < abs(claimed) / 2
+        return blurs_features(line, rows, slope, claimed) or (
+            has_faded and is_handed_on(line, claimed)
+        )
 
     def _breaks(self, side: int, slopes: Estimate, allowed: Tensor) -> Tensor:
         unresolved = ~(slopes.error <= allowed)

@@ -195,6 +195,8 @@ class Search:
         slope, error = map(float, estimate)
         size = self._sizes.of(self._jacobian.subject.outputs.part_at(row), input)
         length = float(line.direction.abs().sum())
+        if not size.typical and abs(slope) > MARGIN**2 * error:  # only together do they show it
+            size = size._replace(typical=abs(slope) / length)
         allowed = tolerance.atol_for(size, differences.own.roundoff) * length
         allowed += max(GROSS, tolerance.rtol) * max(abs(analytical), abs(slope))
         if by_rows := self._jacobian.by_rows():

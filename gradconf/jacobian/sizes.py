@@ -43,13 +43,15 @@ class Sizes:
     def loosest_atol(self) -> float:
         """For a sum over all outputs. One that stands still leaves its rounding in it."""
         __tracebackhide__ = True
-        differences = self._differences
-        return max(
-            self.tolerance.atol_for(
-                Size(*size, value_of(differences, output)), differences.own.roundoff
+        differences, found = self._differences, []
+        for output, measured in enumerate(self._measured(range(differences.subject.inputs.size))):
+            size, roundoff = (
+                Size(*measured, value_of(differences, output)),
+                differences.own.roundoff,
             )
-            for output, size in enumerate(self._measured(range(differences.subject.inputs.size)))
-        )
+            residue = 0 if size.typical else roundoff * size.value
+            found.append(max(self.tolerance.atol_for(size, roundoff), residue))
+        return max(found)
 
     def of_rows(self, rows: Tensor) -> Estimate:
         """Each row's steepest slope, and its least error, along dense directions."""

@@ -60,7 +60,10 @@ class CastWatcher(TorchFunctionMode):
         if func in _EXPORTS or isinstance(func, _OPERATORS):
             self.left_torch = True
         if number in self._shaken:
-            args = [self._shake(each, *self._shaken[number]) for each in args]
+            roundoff, force = self._shaken[number]
+            args = [self._shake(e, force * roundoff) if _is_wider(e, roundoff) else e for e in args]
+        elif self._rounded:
+            args = [self._before_promotion(each, args) for each in args]
         result = func(*args, **(kwargs or {}))
         target = args[0] if func is Tensor.__setitem__ else result
         target = target[0] if isinstance(target, tuple) and target else target
@@ -79,15 +82,19 @@ class CastWatcher(TorchFunctionMode):
         if number in self._shaken or _roundoff(target.dtype) in narrow:
             self._rounded[id(target)] = target
         elif len(narrow) == len([*filter(torch.is_tensor, args)]) == 1 and target is result:
-            return self._shake(result, narrow[0], 1)
+            return self._shake(result, narrow[0]) if _is_wider(result, narrow[0]) else result
         return result
 
-    def _shake(self, given: Any, roundoff: float, force: int) -> Any:
-        if not _is_wider(given, roundoff):
-            return given
+    def _before_promotion(self, given: Any, args: Any) -> Any:
+        roundoff = _roundoff(given.dtype) if id(given) in self._rounded else 0
+        if roundoff and any(_is_wider(each, roundoff) for each in args):
+            return self._shake(given, roundoff)
+        return given
+
+    def _shake(self, given: Tensor, share: float) -> Tensor:
         self._stream += len(_SHAKES) + 1
         draws = Draws(work_device(given.device, [given]), stream=self._stream).vector(given.numel())
-        factors = (1 + force * roundoff * draws.view(given.shape)).to(given.real.dtype)
+        factors = (1 + share * draws.view(given.shape)).to(given.real.dtype)
         return given * factors.to(given.device)
 
     @contextmanager

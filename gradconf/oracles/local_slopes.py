@@ -9,7 +9,7 @@ from statistics import fmean
 
 from torch import Tensor
 
-from gradconf.oracles.ladder import UNDER_A_STAIR, upward
+from gradconf.oracles.ladder import RUNG, UNDER_A_STAIR, upward
 from gradconf.oracles.line import Line
 from gradconf.oracles.precision import MARGIN
 from gradconf.oracles.stencils import Estimate
@@ -36,6 +36,17 @@ def blurs_features(line: Line, row: Tensor, slope: float, claimed: float) -> boo
 
     tinies = _tinies(line, row, distance)
     return bool(tinies) and all(map(is_blurred, tinies))
+
+
+def is_handed_on(line: Line, claimed: float) -> bool:
+    """Whether more and more rows share the `claimed` slope as the step grows, as in a sort.
+
+    That shows kinks which lie too close together for any step that rounding leaves room for.
+    """
+    __tracebackhide__ = True
+    far, near = line.differences.changes(line.direction, (line.first, line.first / RUNG))
+    spreads = int(far.count_nonzero()) > RUNG / 2 * max(1, int(near.count_nonzero()))
+    return spreads and abs(float(far.sum()) / line.first - claimed) < abs(claimed) / MARGIN
 
 
 def confirmed_over_stairs(line: Line, row: Tensor, slope: float, claimed: float) -> list[Estimate]:

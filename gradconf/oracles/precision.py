@@ -1,6 +1,7 @@
 """The steps and margins that suit each floating-point type."""
 
 from functools import cache
+from math import inf
 from typing import NamedTuple
 
 import torch
@@ -38,11 +39,13 @@ class Precision(NamedTuple):
 
 # A central difference is best at roundoff**(1/3), a cubic fit at roundoff**(1/5). Float64 can
 # afford the former, which crosses fewer kinks. Its aim is a thousandth of torch's atol.
+# The draws are already on a grid that suits it. In half precision no step is ever good enough to
+# stop at, and stairs of any width may be its rounding.
 _TABLE = (
-    Precision(torch.float64, 2**-17, 2**-7, 2**-3, 256, 2**-16, 2**-15, 1e-8),
+    Precision(torch.float64, 2**-17, 2**-7, 2**-3, 256, 0, 2**-15, 1e-8),
     Precision(torch.float32, 2**-5, 2**-3, 2**-1, 1, 2**-6, 2**-11, 2e-5),
-    Precision(torch.float16, 2**-3, 2**-3, 2**-1, 1, 2**-3, 1, 2e-5),
-    Precision(torch.bfloat16, 2**-1, 2**-1, 2**-1, 1, 2**-3, 1, 2e-5),
+    Precision(torch.float16, 2**-3, 2**-3, 2**-1, 1, 2**-3, inf, 0),
+    Precision(torch.bfloat16, 2**-1, 2**-1, 2**-1, 1, 2**-3, inf, 0),
 )
 
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from gradconf import gradcheck
-from tests.functions import counting, decided, failure_of, leaf
+from tests.functions import counting, decided, failure_of, leaf, only_narrow, scaled_gradient
 
 
 def _through_a_buffer(x, dtype):
@@ -87,8 +87,17 @@ def test_a_cast_under_vmap():
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
-def test_a_flat_rounded_term_of_a_small_input_is_seen(dtype):
+@pytest.mark.parametrize("widen", [torch.Tensor.double, torch.Tensor.positive])
+def test_a_flat_rounded_term_of_a_small_input_is_seen(widen, dtype):
     def func(x):
-        return x * x.detach().to(dtype).sigmoid().double()
+        return x * widen(x.detach().to(dtype).sigmoid())
 
     assert not gradcheck(func, leaf(1).detach().fill_(0.05).requires_grad_(), raise_exception=False)
+
+
+def test_a_half_precision_term_hides_no_doubled_entry_among_many():
+    factors = torch.ones(3000)
+    factors[-1] = 2
+    gated = only_narrow(lambda x: (scaled_gradient(x, factors) * x.bfloat16().sigmoid()).log())
+    x = leaf(3000, dtype=torch.float32).detach().tanh().add(3).requires_grad_()
+    assert not gradcheck(gated, x, raise_exception=False)

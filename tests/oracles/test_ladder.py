@@ -141,6 +141,10 @@ BLURRED = {
     "a pole in float32": (only_narrow(torch.tan), leaf_of([23.561592, 0.4], torch.float32)),
     "a pole among stairs": (lambda x: _stairs(x, 1e-7).tan(), leaf_of([1.57077974, 0.4])),
     "a dense sort": (lambda x: _gated(x / 50, torch.bfloat16).sort().values, leaf(200)),
+    "a sort under rounding": (
+        only_narrow(lambda x: x.sort().values + 1000),
+        leaf(3000, seed=3, dtype=torch.float32),
+    ),
     "a zigzag": (lambda x: (30 * _gated(x, torch.float16)).remainder(1).sub(0.5).abs(), leaf(200)),
 }
 
