@@ -68,8 +68,8 @@ class Room:
 
     def reach(self, direction: Tensor) -> float:
         """The largest multiple of a direction that may be added to the inputs."""
-        strain = torch.maximum(direction / self.up, direction / -self.down).max()
-        return 1 / float(strain) if strain else inf
+        strain = max(float((direction / self.up).max()), -float((direction / self.down).min()))
+        return 1 / strain if strain else inf
 
     def fitted(self, direction: Tensor, reach: float, *, both_ways: bool) -> Tensor:
         """The direction, shortened for each input that has too little room for `reach`."""

@@ -27,9 +27,8 @@ def test_a_device_without_float64():
         x = leaf(12, dtype=torch.float32, device=DEVICE)
         assert gradcheck(torch.sin, x, check_noncontiguous=True, check_mutation=True)
         assert failure_of(lambda x: scaled_gradient(x, 2).sin(), x).cause == "wrong_gradient"
-        on_the_device = gradcheck(with_a_cast, x, raise_exception=False)
-    x = leaf(12, dtype=torch.float32)
-    assert on_the_device == gradcheck(with_a_cast, x, raise_exception=False)
+        error = failure_of(with_a_cast, x)
+    assert error.cause == "precision" and "float16" in str(error)
 
 
 def require_the_usual_verdicts(x, with_a_wrong_entry):
