@@ -118,15 +118,15 @@ def _in_pieces(
 def sparse_piece(vector: Tensor, span: range) -> Tensor:
     """A few of its magnitudes, all negated, and zeros."""
     size, start = len(vector), -span.stop % _PERIOD
-    signs = _sparse_signs(vector.device)[start : start + min(size, _PERIOD)]
+    signs = _sparse_signs(vector.device, vector.dtype)[start : start + min(size, _PERIOD)]
     return vector.abs().mul_(signs if size <= _PERIOD else signs.repeat(size // _PERIOD + 1)[:size])
 
 
 @cache
-def _sparse_signs(device: torch.device) -> Tensor:
+def _sparse_signs(device: torch.device, dtype: torch.dtype) -> Tensor:
     """Two periods of -1 at the positions that are picked, and 0 at the others."""
-    from_the_end = torch.arange(_PERIOD - 1, -1, -1, dtype=torch.float64, device=device)
-    return (from_the_end.mul_(_SPARSE).frac_() < _SPARSE).double().neg_().repeat(2)
+    from_the_end = torch.arange(_PERIOD - 1, -1, -1, dtype=torch.float64, device="cpu")
+    return (from_the_end.mul_(_SPARSE).frac_() < _SPARSE).to(dtype).neg_().repeat(2).to(device)
 
 
 def _blame_an_output(jacobian: Jacobian, sizes: Sizes, vector: Tensor) -> Verdict | None:

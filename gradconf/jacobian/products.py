@@ -58,12 +58,12 @@ class Product:
 
     def specials(self, dense: Tensors) -> Iterator[tuple[str, Tensors]]:
         """No dense vector reaches code that treats zeros or signs specially."""
-        source = self.source
-        vector, position = source.flatten(dense), spot(self.span)
         if len(self.span) > 1:
-            yield "sparse", source.split(sparse_piece(vector, self.span))
+            yield "sparse", [*map(_sparse, dense)]
         if len(self.span) <= _SMALL:
-            yield "one-hot", source.split(source.unit(position).mul_(-vector[position]))
+            source, position = self.source, spot(self.span)
+            weight = -source.flatten(dense)[position]
+            yield "one-hot", source.split(source.unit(position).mul_(weight))
 
     def alone(self, vector: Tensors) -> Iterator[tuple[str, Tensors]]:
         """Each tensor's stretch of a vector, which a larger one may have drowned."""
@@ -124,6 +124,13 @@ class Product:
     def _gradients(self, subject: Subject, found: Sequence[Tensor | None]) -> Tensors:
         every = zip(subject.inputs.parts, comparable(subject.inputs, found), strict=True)
         return [each for part, each in every if part.start in self._columns]
+
+
+def _sparse(tensor: Tensor) -> Tensor:
+    """In its own dtype where that has arithmetic, since a wider copy costs as much as a pass."""
+    values = tensor.to(torch.complex64).real if tensor.is_complex() else tensor
+    values = (values if values.itemsize > 1 else values.float()).ravel()
+    return sparse_piece(values, range(len(values))).to(tensor.dtype).view(tensor.shape)
 
 
 def comparable(space: Space, tensors: Sequence[Tensor | None]) -> Tensors:

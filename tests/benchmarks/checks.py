@@ -181,7 +181,7 @@ def faults():
 
 def differential():
     """5,000 random compositions, each right and with a planted fault, beside torch's full mode."""
-    counts, misjudged = tally(range(10_000, 15_000))
+    counts, misjudged = tally(range(200_000, 205_000))
     print(*(f"{count:>6} {fact}" for fact, count in sorted(counts.items())), misjudged, sep="\n")
 
 
