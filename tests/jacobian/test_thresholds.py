@@ -197,7 +197,7 @@ def test_a_tiny_function_costs_little_more_than_its_jacobian():
 @catches(
     "probes within the tolerance off",
     "precision.float64.first_reach up",
-    "ladder._UNDER_A_STAIR down",
+    "ladder.UNDER_A_STAIR down",
     "linearity._LEFT_BEHIND up",
     "units._ALIKE down",
     "comparison._FEW_ROWS down",

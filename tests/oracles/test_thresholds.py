@@ -235,7 +235,7 @@ def test_a_straight_through_gradient_is_wrong_beside_a_large_value():
     assert outcome(lambda x: 20 + stairs(x, 0.1), leaf(3)) == "wrong_gradient"
 
 
-@catches("line._SHEER down", "ladder._UNDER_A_STAIR up")
+@catches("line._SHEER down", "ladder.UNDER_A_STAIR up")
 def test_a_missing_term_that_is_fine_or_finely_stepped_is_found():
     assert outcome(lambda x: x + (3e5 * x.detach()).sin() / 3e5, leaf(4)) == "wrong_gradient"
     func, x = lambda x: torch.cat([sort(x), stairs(x[:2].detach(), 1e-8)]), leaf(3000)
@@ -287,3 +287,9 @@ def test_a_large_float32_check_reuses_its_values_and_fits_many_rows_at_once():
 def test_a_fault_of_a_fifth_behind_bfloat16_is_found_soon():
     func = off_by(1.2, lambda x: x.bfloat16().double().sin())
     assert outcome(func, leaf(3000), evaluations=230) == "wrong_gradient"
+
+
+@catches("local_slopes._SPACINGS up")
+def test_a_pole_under_a_large_value_is_not_accused():
+    x = leaf_of([23.561592], torch.float32)
+    assert outcome(only_narrow(lambda x: x.tan() + 1e7), x) in ("pass", "precision", "kink")
