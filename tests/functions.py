@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import gradconf
+from gradconf.custom.rebinding import looked_up_late
 from gradconf.jacobian.comparison import Comparison
 
 
@@ -35,7 +36,7 @@ def custom(forward, backward, jvp=None, name="Custom"):
     }
     if jvp is not None:
         members["jvp"] = staticmethod(lambda ctx, t: jvp(ctx.saved_tensors[0], t))
-    return type(name, (torch.autograd.Function,), members).apply
+    return looked_up_late(type(name, (torch.autograd.Function,), members).apply)
 
 
 def scaled_gradient(x, factor):

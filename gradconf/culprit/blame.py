@@ -9,6 +9,7 @@ from gradconf.checks import load
 from gradconf.culprit.search import MOST_NAMED, checked_function, find_culprits
 from gradconf.culprit.stand_ins import StandIns, Use
 from gradconf.culprit.witness import witness_of
+from gradconf.custom.intercept import kept_ready
 from gradconf.failure import CheckFailed, failure
 from gradconf.function.attempts import attempt
 from gradconf.function.binding import Binding
@@ -27,7 +28,7 @@ def blamed(call: Call, error: CheckFailed, check: str | None) -> CheckFailed:
     checks = [check] if check else []
     if check in (None, "parameters"):
         checks = [mode for mode in _MODES if mode in call.usable]
-    with naming_culprits(wants_culprit(check, error)):
+    with naming_culprits(wants_culprit(check, error)), kept_ready():
         with _harmless(call):
             by_differences = set(checks) <= set(_MODES) and call.request.reference is None
             if by_differences and (truer := _without_conventions(call, error, checks)):

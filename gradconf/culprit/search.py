@@ -16,6 +16,7 @@ from gradconf.culprit.replays import Replays
 from gradconf.culprit.tap import at
 from gradconf.culprit.witness import Witness, witness_of
 from gradconf.custom.identity import Identity, identify
+from gradconf.custom.rebinding import IS_COMPILED
 from gradconf.custom.recorded import Recorded
 from gradconf.elsewhere import with_short_sweeps
 from gradconf.failure import UNDECIDED, WRONG, CheckFailed
@@ -81,6 +82,9 @@ def _by_witness(witness: Witness, checks: Sequence[str]) -> list[Culprit]:
     # At second order, the gradients that a call passes on are not those of the witness.
     if not isinstance(witness.call.binding, GradientBinding):
         witness.by_autograd(functions)
+        in_graph = set(filter(None, map(identify, witness.call.binding.functions)))
+        if IS_COMPILED and in_graph - {each.identity for each in functions.calls.values()}:
+            return []  # a call went unseen, and its forward would look like a cut
         witness.by_differences(functions)
     return _confirmed(witness, functions, checks)
 

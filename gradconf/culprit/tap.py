@@ -12,6 +12,7 @@ from torch.utils.checkpoint import CheckpointFunction
 
 from gradconf.custom.identity import is_torchs, shortened
 from gradconf.custom.intercept import Apply, intercepting
+from gradconf.custom.rebinding import looked_up_late
 from gradconf.function.attempts import overriding
 from gradconf.function.binding import Binding
 from gradconf.oracles.casts import uncompiled
@@ -38,6 +39,8 @@ class Tap(TorchFunctionMode):
         """Called before each evaluation."""
 
     def around(self, func: Callable[..., Any]) -> Callable[..., Any]:
+        func = looked_up_late(func)
+
         def tapped(*args: Any, **kwargs: Any) -> Any:
             self._thread = get_ident()
             self.begin()

@@ -2,16 +2,20 @@
 
 `Function.apply` ends in `super().apply`, which is looked up at each call. A method on its base
 class therefore also sees an `apply` that was bound long before, as in `silu = Silu.apply`.
+Newer versions of torch have no such step, so there `Function.apply` itself is replaced.
 """
 
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from contextvars import ContextVar
 from functools import partial
+from inspect import signature
 from typing import Any
 
-from torch.autograd.function import _SingleLevelFunction
+from torch.autograd.function import Function, _SingleLevelFunction
+
+from gradconf.custom.rebinding import IS_COMPILED, rebind
 
 Apply = Callable[[Any, tuple[Any, ...], dict[str, Any]], Any]  # a class, and its arguments
 Handler = Callable[[Apply, Any, tuple[Any, ...], dict[str, Any]], Any]  # first, how to go on
@@ -21,6 +25,9 @@ checking: ContextVar[set[object] | None] = ContextVar("gradconf_checking", defau
 
 _lock = threading.Lock()
 _handlers: list[Handler] = []
+_rebound = ExitStack()
+_OWNER = Function if IS_COMPILED else _SingleLevelFunction
+_OWN = vars(_OWNER).get("apply")
 
 
 def _autograds(cls: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -33,6 +40,8 @@ def _autograds(cls: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
 def intercepting(handler: Handler) -> Iterator[None]:
     """Hand every call of a Function, in any thread, to `handler`."""
     with _lock:
+        if IS_COMPILED and not _handlers:
+            rebind(_rebound)
         _handlers.append(handler)
         _install()
     try:
@@ -43,9 +52,15 @@ def intercepting(handler: Handler) -> Iterator[None]:
             _install()
 
 
+def kept_ready() -> AbstractContextManager[None]:
+    """For a block that intercepts many times, since the first time is slow on newer versions."""
+    return intercepting(lambda go_on, *call: go_on(*call)) if IS_COMPILED else nullcontext()
+
+
 def _install() -> None:
     if not _handlers:
-        delattr(_SingleLevelFunction, "apply")
+        _rebound.close()
+        delattr(_OWNER, "apply") if _OWN is None else setattr(_OWNER, "apply", _OWN)
         return
     chain: Apply = _autograds
     for handler in _handlers:
@@ -53,6 +68,10 @@ def _install() -> None:
 
     def apply(cls: Any, /, *args: Any, **kwargs: Any) -> Any:
         __tracebackhide__ = True
+        if IS_COMPILED and kwargs:  # which older versions have put in their places by now
+            context = [None] * (cls.setup_context is Function.setup_context)
+            bound = signature(cls.forward).bind(*context, *args, **kwargs)
+            args, kwargs = bound.args[len(context) :], bound.kwargs
         return chain(cls, args, kwargs)
 
-    setattr(_SingleLevelFunction, "apply", classmethod(apply))  # noqa: B010 (absent from its type)
+    setattr(_OWNER, "apply", classmethod(apply))  # noqa: B010 (absent from its type)

@@ -12,6 +12,7 @@ from torch.utils._pytree import tree_leaves, tree_unflatten
 
 from gradconf.call import Request
 from gradconf.custom.identity import Identity
+from gradconf.custom.rebinding import apply
 from gradconf.function import tree
 from gradconf.function.arithmetic import widened
 from gradconf.function.layouts import copy_with_strides
@@ -76,7 +77,7 @@ def _wide(tensor: Tensor) -> torch.dtype:
 
 def record(cls: Any, identity: Identity, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Recorded:
     """Copy the arguments, before the Function or later code can write to them."""
-    func: Callable[..., Any] = partial(_apply, cls)
+    func: Callable[..., Any] = partial(apply, cls)
     if identity.operator is not None:  # torch has added what it needs to dispatch this one call
         if hasattr(args[-1], "input_spec"):
             args = tree_unflatten(list(args[:-1]), args[-1].input_spec)
@@ -96,12 +97,6 @@ def record(cls: Any, identity: Identity, args: tuple[Any, ...], kwargs: dict[str
         if torch.is_autocast_enabled(device)
     }
     return Recorded(Request(func, args, kwargs), autocast, bool(shared))
-
-
-def _apply(cls: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """Past an `apply` of the class's own, which has prepared these arguments already."""
-    __tracebackhide__ = True
-    return vars(torch.autograd.Function)["apply"].__func__(cls, *args, **kwargs)
 
 
 def _copy(tensor: Tensor) -> Tensor:

@@ -79,6 +79,8 @@ def _seeded():
 
 @pytest.mark.parametrize(("name", "operator", "make"), CASES)
 def test_a_convention_is_no_bug(name, operator, make):
+    if name == "cholesky_solve" and torch.__version__ >= (2, 16):
+        pytest.skip("its gradient is the plain one now")
     error = failure_of(operator, make())
     assert (error.check, error.cause) == ("backward_ad", "by_design"), error
     assert name in error.culprit and name in str(error)

@@ -58,6 +58,8 @@ REFUSALS = {
 
 @pytest.mark.parametrize("name", REFUSALS)
 def test_refusals_name_their_operator(name):
+    if torch.__version__ >= (2, 16) and name in ("setup_context", "second order"):
+        pytest.skip("the first is refused by compiled code, and the second is supported")
     check, func, operator = REFUSALS[name]
     error = failure_of(func, leaf(3, 2), **{f"check_{check}": True})
     assert (error.check, error.cause, error.operator) == (check, "unsupported", operator)

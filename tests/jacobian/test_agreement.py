@@ -101,6 +101,7 @@ def _sampling(mode):
     return sample
 
 
+@pytest.mark.skipif(torch.__version__ < (2, 13), reason="torch 2.4 cannot sample in bfloat16")
 def test_what_torchs_own_operators_lose_is_no_accusation():
     image = narrow(1, 2, 5, 5)
     points = torch.tensor([[[[-1e-4, 0.3], [0.5, 0.1]]]], dtype=BF16, requires_grad=True)

@@ -119,6 +119,7 @@ def test_a_slow_function_keeps_what_was_found_in_its_time(monkeypatch):
 
 
 @pytest.mark.filterwarnings("ignore")
+@pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="newer versions have no tracer")
 def test_a_trace_is_the_same_when_watched():
     with gradconf.watch() as found:
         traced = torch.jit.trace(sine, leaf(3))
