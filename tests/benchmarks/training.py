@@ -17,7 +17,14 @@ import gradconf
 from gradconf.function.tree import tensors_in
 from tests.benchmarks.timing import race, report
 from tests.benchmarks.workloads import WORKLOADS
-from tests.operators import Sample, differentiable_ops, name_of, outcome, samples_of
+from tests.operators import (
+    Sample,
+    differentiable_ops,
+    name_of,
+    outcome,
+    samples_of,
+    torch_gradcheck,
+)
 
 STRICT = ("uninitialized", "interleaving", "linearity", "saved_tensors")
 OTHERS = ("shapes", "special_values", "autocast")
@@ -71,7 +78,7 @@ def many_tensors():
             ("outputs", lambda x: x.sin().unbind(), [leaf(k, 2, 3)]),
         ):
             ours = partial(gradconf.gradcheck, func, inputs)
-            fast = partial(torch.autograd.gradcheck, func, inputs, fast_mode=True)
+            fast = partial(torch_gradcheck, func, inputs, fast_mode=True)
             default, strict, theirs = race(ours, partial(ours, strict=True), fast)
             report(f"{k} {side}", default, theirs, "fast mode")
             report(f"{k} {side}, strict", strict, theirs, "fast mode")
