@@ -28,7 +28,7 @@ def blamed(call: Call, error: CheckFailed, check: str | None) -> CheckFailed:
     checks = [check] if check else []
     if check in (None, "parameters"):
         checks = [mode for mode in _MODES if mode in call.usable]
-    with naming_culprits(wants_culprit(check, error)), kept_ready():
+    with naming_culprits(wants_culprit(check, error)), kept_ready(call.binding.functions):
         with _harmless(call):
             by_differences = set(checks) <= set(_MODES) and call.request.reference is None
             if by_differences and (truer := _without_conventions(call, error, checks)):

@@ -6,7 +6,7 @@ Newer versions of torch have no such step, so there `Function.apply` itself is r
 """
 
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from contextvars import ContextVar
 from functools import partial
@@ -37,11 +37,11 @@ def _autograds(cls: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
 
 
 @contextmanager
-def intercepting(handler: Handler) -> Iterator[None]:
-    """Hand every call of a Function, in any thread, to `handler`."""
+def intercepting(handler: Handler, functions: Collection[type] | None = None) -> Iterator[None]:
+    """Hand every call of a Function, in any thread, to `handler`. Only `functions` matter."""
     with _lock:
         if IS_COMPILED and not _handlers:
-            rebind(_rebound)
+            rebind(functions, _rebound)
         _handlers.append(handler)
         _install()
     try:
@@ -52,9 +52,11 @@ def intercepting(handler: Handler) -> Iterator[None]:
             _install()
 
 
-def kept_ready() -> AbstractContextManager[None]:
+def kept_ready(functions: Collection[type]) -> AbstractContextManager[None]:
     """For a block that intercepts many times, since the first time is slow on newer versions."""
-    return intercepting(lambda go_on, *call: go_on(*call)) if IS_COMPILED else nullcontext()
+    if not IS_COMPILED:
+        return nullcontext()
+    return intercepting(lambda go_on, *call: go_on(*call), functions)
 
 
 def _install() -> None:

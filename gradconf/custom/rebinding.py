@@ -4,7 +4,7 @@ So the variables that hold one, as after `silu = Silu.apply`, get a stand-in for
 """
 
 import gc
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import ExitStack, suppress
 from operator import getitem, setitem
 from types import BuiltinMethodType, CellType, MethodType
@@ -26,9 +26,13 @@ def apply(cls: Any, /, *args: Any, **kwargs: Any) -> Any:
     return vars(Function)["apply"].__get__(None, cls)(*args, **kwargs)
 
 
-def rebind(undo: ExitStack) -> None:
-    """In modules, closures, attributes, dicts and lists. It takes two searches of all objects."""
-    bound = [each for each in gc.get_referrers(*_subclasses(Function)) if _is_compiled_apply(each)]
+def rebind(functions: Collection[type] | None, undo: ExitStack) -> None:
+    """In modules, closures, attributes, dicts and lists. `None` stands for all Functions.
+
+    It takes two searches of all objects, each in proportion to the number that are sought.
+    """
+    sought = [*(_subclasses(Function) if functions is None else functions)]
+    bound = [*filter(_is_compiled_apply, gc.get_referrers(*sought) if sought else ())]
     for holder in gc.get_referrers(*bound) if bound else ():
         kind = type(holder)
         if kind is CellType:
