@@ -232,6 +232,7 @@ class Comparison:
             verdict = in_parts(jacobian, self._tolerance, judge, self._columns)
         if verdict is None:
             verdict = sweep(jacobian, self._sizes, judge, self._columns)
+            verdict = verdict._replace(route="the full Jacobian")
         return verdict if verdict.is_bug else self._if_linear(jacobian, verdict)
 
     def _if_linear(self, jacobian: Jacobian, verdict: Verdict) -> Verdict:

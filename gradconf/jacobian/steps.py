@@ -82,19 +82,18 @@ class Steps:
         self._seen: dict[Step, list[float]] = {}
         self._is_exact = False
         self._limit = differences.eps or _WIDEST
-        self.next = Step(2, differences.first_reach)
+        self._planned: Step | None = None
         if after is not None:
             # From one side rounding counts ten times more, but few inputs add little curvature.
             stride = _STRIDE if after.next.order == 2 else _SHORT_STRIDE
-            self.next = after.next._replace(reach=min(after.next.reach * stride, _WIDEST))
-        elif differences.eps is None and atol:
-            while self._chance_of_rounding(self.next, atol) > GOOD and (
-                wider := self._wider(self.next)
-            ):
-                self.next = wider
+            self.next: Step = after.next._replace(reach=min(after.next.reach * stride, _WIDEST))
+            return
+        step = Step(2, differences.first_reach)
+        if differences.eps is None and atol:
+            while self._chance_of_rounding(step, atol) > GOOD and (wider := self._wider(step)):
+                step = wider
         # The second order is exact for a product of two inputs, so it gets the first look.
-        self._planned = None if self._is_one_sided else self.next
-        self.next = self.next if self._is_one_sided else Step(2, self.next.reach)
+        self._planned, self.next = step, Step(2, step.reach)
 
     def nodes(self, step: Step) -> tuple[float, ...]:
         return _NODES[step.order, self._is_one_sided]

@@ -30,9 +30,10 @@ def in_parts(
         if part.size and part.start in columns
     }
     for number, span in list(spans.items()) if len(spans) > 1 else ():
-        probes = QuickProbes(differences, tolerance, span, "probes of single inputs")
-        if len(span) > MOST_PROBES and probes.prove(jacobian, len(span) // MOST_PROBES):
-            del spans[number]
+        if len(span) > MOST_PROBES:
+            probes = QuickProbes(differences, tolerance, span, "probes of single inputs")
+            if probes.prove(jacobian, len(span) // MOST_PROBES):
+                del spans[number]
     if not spans:
         return Verdict(Shown.PROVEN, route="probes of single inputs")
     left = [position for span in spans.values() for position in span]
@@ -45,11 +46,6 @@ def in_parts(
 
 
 def sweep(jacobian: Jacobian, sizes: Sizes, judge: Judge, columns: range) -> Verdict:
-    __tracebackhide__ = True
-    return _entry_by_entry(jacobian, sizes, judge, columns)._replace(route="the full Jacobian")
-
-
-def _entry_by_entry(jacobian: Jacobian, sizes: Sizes, judge: Judge, columns: range) -> Verdict:
     __tracebackhide__ = True
     subject = jacobian.subject
     vector, product = jacobian.sample(columns)
