@@ -2,6 +2,7 @@
 
 from bisect import insort
 from math import comb, log
+from typing import NamedTuple
 
 from gradconf.function.draws import GRAIN
 from gradconf.jacobian.verdict import Route
@@ -19,15 +20,28 @@ SHARES: dict[Route, float] = {
 GOOD, FAIR, HOPELESS = 0.004, 0.04, 0.5
 
 
-def chance(residual: float, grain: float = 0.0) -> float:
-    """The most often that one probe leaves so small a residual, in units of a wrong entry.
+class Odds(NamedTuple):
+    """How a probe is drawn."""
 
-    `grain` is the grid of its direction, if that is coarser than that of all draws.
-    """
-    ratio = 4 * residual
-    if not ratio < 1:
-        return 1.0
-    return min(1.0, (ratio * (1 - log(ratio)) if ratio else 0.0) + 2 * (GRAIN + grain))
+    density: float  # of each of its values
+    has_weights: bool = True  # which sum the rows. Otherwise each row is compared alone.
+
+    def chance(self, residual: float, grain: float = 0.0) -> float:
+        """The most often that one probe leaves so small a residual, in units of a wrong entry.
+
+        `grain` is the grid of its direction, if that is coarser than that of all draws.
+        """
+        found = 2 * self.density * residual * (2 * self.density if self.has_weights else 1)
+        if not found < 1:
+            return 1.0
+        if found and self.has_weights:
+            found *= 1 - log(found)
+        return min(1.0, found + 2 * (GRAIN + self.density * grain))
+
+
+def worth_of(chance: float) -> float:
+    """About 14 of these meet the bound. One is lost to the choice of when to stop."""
+    return -log(chance) - 1
 
 
 class Evidence:

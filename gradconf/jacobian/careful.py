@@ -5,8 +5,8 @@ from math import inf, sqrt
 import torch
 from torch import Tensor
 
-from gradconf.function.draws import Draws
-from gradconf.jacobian.bound import Evidence, chance
+from gradconf.function.draws import CLEAR, Draws, density
+from gradconf.jacobian.bound import Evidence, Odds
 from gradconf.jacobian.dense import ROUNDS, Measurements
 from gradconf.jacobian.locate import Search
 from gradconf.jacobian.modes import SUSPECT, Jacobian, Probe, Residual
@@ -124,7 +124,7 @@ class CarefulProbes:
 
     def _turn(self, one_sided: bool, insist: bool) -> bool:
         __tracebackhide__ = True
-        evidence = Evidence("ladders of steps")
+        evidence, odds = Evidence("ladders of steps"), Odds(density(CLEAR))
         chances: list[float] = []
         least = self.errors + inf
         unseen, disputed, is_idle = least == inf, least < inf, False
@@ -146,7 +146,7 @@ class CarefulProbes:
             is_idle = not (unseen & usable).any()
             unseen &= ~usable
             least = least.minimum(estimate.error)
-            chances.append(chance(worst * (1 + one_sided)) if is_whole else 1.0)
+            chances.append(odds.chance(worst * (1 + one_sided)) if is_whole else 1.0)
             evidence.add(chances[-1])
             self.is_sharp &= number >= ROUNDS or (is_whole and worst <= _SHARP)
             if evidence.is_enough and self._differences.precision.is_double:

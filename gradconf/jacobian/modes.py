@@ -8,10 +8,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from gradconf.function.draws import Draws
+from gradconf.function.draws import CLEAR, SPREAD, Draws, density
 from gradconf.function.modes import Forward, Reverse
 from gradconf.function.once import once
-from gradconf.function.space import Space
+from gradconf.function.space import Space, largest
 from gradconf.jacobian.progress import with_progress
 from gradconf.oracles.differences import Differences
 from gradconf.oracles.stencils import Estimate
@@ -30,6 +30,7 @@ class Tester(NamedTuple):
 
     analytical: Apply  # from a direction
     numerical: Apply  # from the slopes along it
+    scale: float = 1.0  # of a residual, to that of weights which are drawn as the direction is
 
 
 class Probe(NamedTuple):
@@ -173,13 +174,16 @@ class ByRows(Jacobian):
 
     def tester(self, draws: Draws | None, emphasis: Tensor | None, apply: Apply) -> Tester:
         __tracebackhide__ = True
-        if draws is None and emphasis is None:
+        is_alone = self.source.size == 1
+        if (draws is None and emphasis is None) or (is_alone and apply == self.apply):
             weights, gradient = self._first
         else:
             weights = self._reverse.weights if draws is None else draws.vector(self.source.size)
             weights = weights if emphasis is None else weights * emphasis
             gradient = apply(weights)
-        return Tester(gradient.dot, weights.dot)
+        if is_alone:  # so its weight is known, and one pass serves all probes
+            return Tester(gradient.dot, weights.dot, 1 / largest(weights))
+        return Tester(gradient.dot, weights.dot, 1 if draws else density(CLEAR) / density(SPREAD))
 
     def residuals(self, probe: Probe, usable: Tensor) -> Iterator[Residual]:
         __tracebackhide__ = True

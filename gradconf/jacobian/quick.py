@@ -9,12 +9,13 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from gradconf.function.draws import Draws
+from gradconf.function.draws import SPREAD, Draws, density
 from gradconf.function.space import largest
-from gradconf.jacobian.bound import FAIR, GOOD, HOPELESS, Evidence, chance
+from gradconf.jacobian.bound import FAIR, GOOD, HOPELESS, Evidence, Odds
+from gradconf.jacobian.difference import Difference, Step
 from gradconf.jacobian.linearity import assembled
 from gradconf.jacobian.modes import Jacobian, Tester
-from gradconf.jacobian.steps import Difference, Step, Steps
+from gradconf.jacobian.steps import Steps
 from gradconf.jacobian.tolerance import Tolerance
 from gradconf.jacobian.units import Scale, Units
 from gradconf.jacobian.verdict import Route
@@ -57,17 +58,18 @@ class QuickProbes:
         self._columns = columns
         self._allowance = allowance
         self._only = cramped
-        self._steps = Steps(differences, tolerance.atol, after)
+        self._odds = Odds(density(SPREAD), differences.subject.outputs.size > 1)
+        self._steps = Steps(differences, tolerance.atol, self._odds, after)
         self._scale = Scale(differences, tolerance, len(columns))
         self._route = route
-        self._draws = Draws(differences.subject.inputs.device, stream=0 if cramped is None else 5)
+        self._draws = Draws(differences.subject.inputs.device, 0 if cramped is None else 5, SPREAD)
         self._recent: deque[Difference] = deque(maxlen=_KEPT)
         self._widest = 0.0
         self._second_turn: QuickProbes | None = None
         self._has_jumps: bool | None = None
         self._closest: tuple[float, Tensor, Tensor, Units] | None = None
         self._is_rounding = False  # the latest residual
-        self.met_kinks = False
+        self.met_kinks = self._closest_is_kinked = False
         self.is_linear = False  # the latest proof had a fair probe that was assembled from pieces
 
     def prove(self, jacobian: Jacobian, budget: int, *, keeps: bool = False) -> bool:
@@ -114,7 +116,7 @@ class QuickProbes:
 
     def best_fit(self) -> tuple[float, Units] | None:
         """The factor by which the closest probe was off, unless only rounding was in the way."""
-        if self._closest is None or self._is_rounding or self._has_jumps:
+        if self._closest is None or self._is_rounding or self._has_jumps or self._closest_is_kinked:
             return None
         _, analytical, numerical, units = self._closest
         return float((analytical * numerical).sum() / numerical.square().sum()), units
@@ -146,17 +148,19 @@ class QuickProbes:
                 if self._differences.room.cramped(probe.step.reach, self._columns) is not None:
                     used.append((tester, units))
             analytical, looks, reach = tester.analytical(probe.direction), 1, probe.step.reach
-            residual = self._residual(analytical, tester.numerical(probe.slope), units)
-            if other := steps.second_look(probe, residual, units.least):
+            residual = self._residual(analytical, probe, tester, units)
+            is_hopeful = steps.learn(probe, residual, units.least)
+            if is_hopeful and (other := steps.second_look(probe)):
                 known = probe.changes if other.reach == probe.step.reach else []
                 self._recent.pop()
                 probe, looks = self._difference(probe.direction, other, known), 2
-                residual = self._residual(analytical, tester.numerical(probe.slope), units)
-            found = looks * chance(residual, steps.grain(probe.step))
+                residual = self._residual(analytical, probe, tester, units)
+                is_hopeful = steps.learn(probe, residual, units.least)
+            found = looks * self._odds.chance(residual, steps.grain(probe.step))
             evidence.add(found if found < HOPELESS else 1.0)
             if found < HOPELESS:  # the others count for nothing, whichever inputs they left out
                 self._widest = max(self._widest, reach, probe.step.reach)
-            is_fair = chance(residual) <= FAIR
+            is_fair = self._odds.chance(residual) <= FAIR
             unfair += not is_fair
             self.is_linear |= in_pieces and is_fair
             if evidence.is_enough:
@@ -165,9 +169,7 @@ class QuickProbes:
             self.met_kinks |= residual > 1 and probe.is_kink(residual * units.least)
             if not is_fair and (number + 1 >= budget or self._jumps(probe, residual, units)):
                 return False
-            if self.met_kinks and unfair > _MOST_AMONG_KINKS:
-                return False
-            if not steps.learn(probe, residual, units.least):
+            if not is_hopeful or (self.met_kinks and unfair > _MOST_AMONG_KINKS):
                 return False
         return False
 
@@ -190,27 +192,33 @@ class QuickProbes:
 
     def _difference(self, direction: Tensor, step: Step, known: list[Tensor]) -> Difference:
         __tracebackhide__ = True
-        nodes = self._steps.nodes(step)
+        nodes = step.nodes
         missing = [node * step.reach for node in nodes[len(known) :]]
         changes = known + self._differences.changes(direction, missing)
-        found = Difference(direction, combine(changes, nodes, step.reach), changes[:2], step)
+        found = Difference(direction, combine(changes, nodes, step.reach), changes, step)
         self._recent.append(found)
         return found
 
     def _units(self, probe: Difference, jacobian: Jacobian) -> Units:
         # A narrower step must not buy a pass with its own noise.
         reach = max(probe.step.reach, self._differences.first_reach)
-        noise = noise_gain(self._steps.nodes(probe.step)) / reach
+        noise = noise_gain(probe.step.nodes) / reach
         return self._scale.units(probe.slope, noise, jacobian)
 
-    def _residual(self, analytical: Tensor, numerical: Tensor, units: Units) -> float:
+    def _residual(
+        self, analytical: Tensor, probe: Difference, tester: Tester, units: Units
+    ) -> float:
         """In units of a wrong entry. Where signs are not random, a draw is twice as likely."""
         gain = 1.0 if self._allowance is None else self._allowance.gain
-        size = largest(torch.sub(analytical, numerical, alpha=gain))
+        numerical = tester.numerical(probe.slope)
+        size = largest(torch.sub(analytical, numerical, alpha=gain)) * tester.scale
         residual = size and (size / units.least if units.least else inf)
         residual = inf if isnan(residual) else residual * (1 if self._only is None else 2)
-        if chance(residual) > GOOD and (self._closest is None or residual < self._closest[0]):
+        if self._odds.chance(residual) > GOOD and (
+            self._closest is None or residual < self._closest[0]
+        ):
             self._closest = residual, analytical, numerical, units
+            self._closest_is_kinked = residual > 1 and probe.is_kink(residual * units.least)
         return residual
 
     def _jumps(self, probe: Difference, residual: float, units: Units) -> bool:
@@ -221,7 +229,7 @@ class QuickProbes:
             return False
         if self._has_jumps is None and residual > 1 and probe.bend > units.least:
             stencil, reach = BOTH_SIDES if self._only is None else ONE_SIDE, probe.step.reach
-            steps = [node * reach for node in self._steps.nodes(probe.step)]
+            steps = [node * reach for node in probe.step.nodes]
             known = dict(zip(steps, probe.changes, strict=False))
             line = Line(self._differences, probe.direction, stencil, known)
             self._has_jumps = has_jumps(

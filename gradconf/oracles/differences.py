@@ -130,9 +130,11 @@ class Differences:
             self.room = Room(subject.inputs, subject.point, self.precision, self.eps)
 
 
-def combine(changes: list[Tensor], nodes: tuple[float, ...], reach: float) -> Tensor:
-    """The slope of the polynomial through these changes."""
-    first, *others = exact_weights(nodes)
+def combine(
+    changes: list[Tensor], nodes: tuple[float, ...], reach: float, power: int = 1
+) -> Tensor:
+    """The slope of the polynomial through these changes, or a higher term's share in a secant."""
+    first, *others = exact_weights(nodes, power)
     slope = changes[0] * (first / reach)
     for change, weight in zip(changes[1:], others, strict=True):
         slope.add_(change, alpha=weight / reach)

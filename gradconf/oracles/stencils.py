@@ -1,7 +1,8 @@
 """Slopes from a few values: a cubic is fitted to them, and its misfit gives the error."""
 
 from functools import cache
-from math import inf
+from itertools import combinations
+from math import inf, prod
 from typing import NamedTuple
 
 import torch
@@ -68,12 +69,11 @@ def _weights(nodes: tuple[float, ...]) -> Tensor:
 
 
 @cache
-def exact_weights(nodes: tuple[float, ...]) -> tuple[float, ...]:
-    """The slope at zero of the polynomial through zero and all nodes, as weights of the changes."""
+def exact_weights(nodes: tuple[float, ...], power: int = 1) -> tuple[float, ...]:
+    """A coefficient of the polynomial through zero and all nodes, as weights of the changes."""
     weights = []
     for node in nodes:
-        weight = 1 / node
-        for other in nodes:
-            weight *= 1 if other == node else other / (other - node)
-        weights.append(weight)
+        others = [-each for each in nodes if each != node]
+        coefficient = sum(map(prod, combinations(others, len(nodes) - power)))
+        weights.append(coefficient / (node * prod(node + each for each in others)))
     return tuple(weights)

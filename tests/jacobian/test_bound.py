@@ -4,14 +4,17 @@ import random
 import pytest
 import torch
 
-from gradconf.function.draws import Draws
+from gradconf.function.draws import CLEAR, GRAIN, SPREAD, Draws, density
 from gradconf.jacobian import bound
 
 
-def test_probe_values_have_random_signs_and_stay_clear_of_zero():
-    values = Draws(torch.device("cpu")).vector(400_000)
-    assert values.abs().min() >= 0.5 and values.abs().max() <= 1
-    assert abs(values.mean()) < 0.005 and abs(values.abs().mean() - 0.75) < 0.002
+@pytest.mark.parametrize("least", [CLEAR, SPREAD])
+def test_probe_values_are_even_and_stay_clear_of_zero(least):
+    values = Draws(torch.device("cpu"), least=least).vector(400_000)
+    assert values.abs().min() >= least and values.abs().max() <= 1
+    assert abs(values.mean()) < 0.005 and abs(values.abs().mean() - (1 + least) / 2) < 0.002
+    assert len(values.unique()) > 0.99 / GRAIN and torch.equal(values.float().double(), values)
+    assert values.histc(16, -1, 1).max() / 400_000 * 8 == pytest.approx(density(least), rel=0.03)
 
 
 CANCELLING = {
@@ -25,13 +28,16 @@ CANCELLING = {
 
 
 @pytest.mark.parametrize("name", CANCELLING)
-def test_one_probe_misses_cancelling_errors_no_more_often_than_the_bound(name):
+@pytest.mark.parametrize("least", [CLEAR, SPREAD])
+def test_one_probe_misses_cancelling_errors_no_more_often_than_the_bound(name, least):
     errors, trials = torch.tensor(CANCELLING[name], dtype=torch.float64), 400_000
-    draws = Draws(torch.device("cpu"))
+    draws = Draws(torch.device("cpu"), least=least)
     v, u = (draws.vector(trials * side).view(trials, side) for side in errors.shape)
-    residuals = ((v @ errors) * u).sum(1).abs()
-    for residual in (0, 1e-4, 1e-3, 1e-2, 0.1):
-        assert (residuals <= residual).double().mean() <= bound.chance(residual)
+    summed, alone = ((v @ errors) * u).sum(1).abs(), (u @ errors.T).abs().amax(1)
+    for residuals, has_weights in ((summed, True), (alone, False)):
+        for residual in (0, 1e-4, 1e-3, 1e-2, 0.1):
+            most = bound.Odds(density(least), has_weights).chance(residual) * trials
+            assert (residuals <= residual).sum() <= most + 3 * math.sqrt(most)
 
 
 def test_stopping_early_keeps_the_miss_rate(monkeypatch):
@@ -47,11 +53,11 @@ def test_stopping_early_keeps_the_miss_rate(monkeypatch):
 
 
 def test_two_quiet_probes_are_enough_and_one_never_is():
-    evidence = bound.Evidence("probes")
+    evidence, chance = bound.Evidence("probes"), bound.Odds(density(CLEAR)).chance
     for expected in (False, True):
-        evidence.add(bound.chance(1e-6))
+        evidence.add(chance(1e-6))
         assert evidence.is_enough == expected
-    assert bound.chance(math.nan) == bound.chance(0.25) == 1
+    assert chance(math.nan) == chance(0.25) == 1
 
 
 @pytest.mark.parametrize(("route", "miss"), bound.SHARES.items())

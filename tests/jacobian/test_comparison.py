@@ -157,10 +157,10 @@ ROUTES = {
     ),
     "rounded gradient of a loss": (
         lambda x: _in_float32(x).sum(),
-        20_000,
+        100_000,
         "probes within the tolerance",
         "PROVEN",
-        140,
+        160,
     ),
     "rounded gradient": (_in_float32, 20_000, "groups of inputs", "WITHIN_NOISE", 300),
     "loud": (lambda x: 1e9 * x.sin(), 20_000, "groups of inputs", "WITHIN_NOISE", 150),

@@ -17,7 +17,8 @@ from tests.functions import decided, failure_of, leaf, scaled_gradient, with_ent
         ("layer_norm", 100_000, "probes", 14),
         ("relu", 300_000, "probes", 12),
         ("sort", 30_000, "probes", 20),
-        ("relu_network", 30_000, "ladders of steps", 64),
+        ("relu_network", 30_000, "probes", 24),
+        ("relu_network", 100_000, "ladders of steps", 64),
     ],
 )
 def test_what_a_large_pass_costs(name, size, route, most):
