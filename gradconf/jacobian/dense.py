@@ -3,14 +3,16 @@
 from collections.abc import Iterator
 from math import inf
 
+import torch
 from torch import Tensor
 
 from gradconf.function.draws import Draws
 from gradconf.function.once import once
 from gradconf.jacobian.sizes import Sizes, aiming, clear_slopes, finest_aim, typical_slopes
+from gradconf.jacobian.tolerance import RESOLVED
 from gradconf.oracles.differences import Differences
 from gradconf.oracles.ladder import measure
-from gradconf.oracles.line import Line
+from gradconf.oracles.line import EVERY_ROW, Line
 from gradconf.oracles.stencils import BOTH_SIDES, ONE_SIDE, Estimate
 
 ROUNDS = 2  # directions that must each agree: two errors that cancel in one do so by chance
@@ -34,8 +36,9 @@ class Measurements:
 
     def turns(self) -> Iterator[bool]:
         """Whether the inputs move to one side: those that are near an edge do, on their own."""
+        __tracebackhide__ = True
         count = 0 if self._cramped is None else int(self._cramped.count_nonzero())
-        if count < len(self._columns):
+        if count < len(self._columns) and self._joint is None:
             yield False
         if count:
             yield True
@@ -44,19 +47,11 @@ class Measurements:
         __tracebackhide__ = True
         if (one_sided, number) in self._kept:
             return self._kept[one_sided, number]
-        differences, grid = self._differences, self._differences.precision.grid
-        direction = self._draws.direction(differences.subject.inputs, self._columns)
-        if grid:
-            direction = (direction / grid).round_().mul_(grid)
-        direction = direction * differences.room.scales
-        if (cramped := self._cramped) is not None and one_sided:
-            direction = differences.room.to_one_side(direction, cramped)
-        elif cramped is not None:
-            direction.masked_fill_(cramped, 0)
-        line = Line(differences, direction, ONE_SIDE if one_sided else BOTH_SIDES)
+        differences, joint = self._differences, self._joint
+        line = joint if joint and not number else self._line(one_sided, joint is not None)
         found = line, self.along(line, only)
         if number < ROUNDS:
-            if cramped is None:
+            if self._cramped is None or joint:
                 self._sizes.learn(self._columns, *found)
             self._kept[one_sided, number] = found
             self.slopes = [*map(max, self.slopes, typical_slopes(differences, found[1]))]
@@ -91,6 +86,35 @@ class Measurements:
             found.slope[rows], found.error[rows] = measure(line, aim_of_rows, rows).estimate
         line.forget()
         return Estimate(found.slope.nan_to_num_(0, 0, 0), found.error)
+
+    def _line(self, one_sided: bool, is_joint: bool) -> Line:
+        differences, grid = self._differences, self._differences.precision.grid
+        direction = self._draws.direction(differences.subject.inputs, self._columns)
+        if grid:
+            direction = (direction / grid).round_().mul_(grid)
+        direction = direction * differences.room.scales
+        if (cramped := self._cramped) is not None:
+            away = differences.room.to_one_side(direction, cramped)
+            direction.masked_fill_(cramped, 0)
+            if one_sided:
+                direction = direction.add_(away) if is_joint else away
+        return Line(differences, direction, ONE_SIDE if one_sided else BOTH_SIDES)
+
+    @once
+    def _joint(self) -> Line | None:
+        """All inputs to one side in one turn, if the function is smooth enough for that.
+
+        Float32's steps are so wide that nearly every input tensor would need a second turn.
+        """
+        __tracebackhide__ = True
+        differences, cramped = self._differences, self._cramped
+        if differences.own.dtype is not torch.float32 or differences.inner or cramped is None:
+            return None
+        if cramped.count_nonzero() == len(self._columns):
+            return None
+        line = self._line(True, True)
+        first = line.window(line.first, EVERY_ROW)
+        return line if (first.error <= aiming(differences, RESOLVED)(first)).all() else None
 
     @once
     def _cramped(self) -> Tensor | None:
