@@ -24,9 +24,9 @@ def _fresh(count: int, seed: int, least: float, dtype: torch.dtype, device: torc
     words = torch.empty((count + 3) // 4, dtype=torch.int64, device="cpu")
     with torch._C._DisableFuncTorch():  # a watcher may draw inside the function's own vmap
         words.random_(-(2**63), None, generator=Generator().manual_seed(seed))
-    levels = words.view(torch.int16)[:count].to(device)  # a quarter of the bytes of the values
-    values = levels.to(dtype).mul_(GRAIN / density(least))
-    return values.add_(levels.bitwise_right_shift_(15).bitwise_or_(1), alpha=least)  # their signs
+    levels = words.view(torch.int16)[:count].to(device).float()  # a device gets the fewest bytes
+    values = levels.new_full((), least).copysign(levels).add_(levels, alpha=GRAIN / density(least))
+    return values.to(dtype)
 
 
 @cache

@@ -54,8 +54,9 @@ class Measurements:
             if self._cramped is None or joint:
                 self._sizes.learn(self._columns, *found)
             self._kept[one_sided, number] = found
-            self.slopes = [*map(max, self.slopes, typical_slopes(differences, found[1]))]
-            self.steepest = self.steepest.maximum(clear_slopes(differences, found[1]).abs_())
+            outputs, clear = differences.subject.outputs, clear_slopes(differences, found[1])
+            self.slopes = [*map(max, self.slopes, typical_slopes(outputs, clear))]
+            self.steepest = self.steepest.maximum(clear.abs_())
         return found
 
     def clean_side(self, line: Line, only: Tensor) -> Estimate:

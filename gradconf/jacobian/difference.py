@@ -7,6 +7,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 from gradconf.function.once import once
+from gradconf.function.space import nonzeros
 from gradconf.oracles.differences import combine
 
 _APART = 16  # a kink leaves as much as the bend, within this factor for the draw of the weights
@@ -30,7 +31,7 @@ class Step(NamedTuple):
         return _NODES[self.order, self.is_one_sided]
 
 
-@dataclass
+@dataclass(eq=False)
 class Difference:
     direction: Tensor
     slope: Tensor
@@ -39,7 +40,7 @@ class Difference:
 
     @once
     def bend(self) -> float:
-        return float(self._bends().norm())
+        return float(self._bends.norm())
 
     def is_curved(self, residual: float) -> bool:
         """Whether curvature may explain a residual."""
@@ -48,12 +49,14 @@ class Difference:
     def is_kink(self, residual: float) -> bool:
         return self.bend / _APART <= residual <= self.bend * _APART
 
+    @once
+    def moved(self) -> int:
+        return nonzeros(self.slope)
+
     def kinks_if_exact(self, fault: float) -> int:
         """The rows that met a kink, if the others are straight to the last digit, as in a sort."""
-        bends = self._bends().abs_()
-        bent, kinks = int(bends.count_nonzero()), int((bends >= fault).count_nonzero())
-        straight = int(self.slope.count_nonzero()) - bent
-        return kinks if bent - kinks < _FEW_ROUNDED * straight else 0
+        bent, kinks = nonzeros(self._bends), nonzeros(self._bends >= fault)
+        return kinks if bent - kinks < _FEW_ROUNDED * (self.moved - bent) else 0
 
     def truncations(self) -> dict[int, float]:
         """For each order, the error that curvature causes at this reach.
@@ -76,9 +79,10 @@ class Difference:
         terms = {2: third, 4: fifth}
         return {n: size * abs(prod(_NODES[n, step.is_one_sided])) for n, size in terms.items()}
 
+    @once
     def _bends(self) -> Tensor:
         """For each row, how far the secant to the full reach is from the slope."""
-        return (self.changes[0] / self.step.reach).sub_(self.slope)
+        return (self.changes[0] / self.step.reach).sub_(self.slope).abs_()
 
 
 def _ratio(later: float, earlier: float) -> float:

@@ -63,7 +63,7 @@ class QuickProbes:
         self._scale = Scale(differences, tolerance, len(columns))
         self._route = route
         self._draws = Draws(differences.subject.inputs.device, 0 if cramped is None else 5, SPREAD)
-        self._recent: deque[Difference] = deque(maxlen=_KEPT)
+        self._recent: deque[Difference] = deque(maxlen=0)
         self._widest = 0.0
         self._second_turn: QuickProbes | None = None
         self._has_jumps: bool | None = None
@@ -78,7 +78,7 @@ class QuickProbes:
         It `keeps` its differences if another mode is to use them.
         """
         __tracebackhide__ = True
-        self._recent = deque(self._recent, maxlen=_KEPT if keeps else 1)
+        self._recent = deque(self._recent, maxlen=_KEPT if keeps else 0)
         testers: deque[tuple[Tester, Units]] = deque(maxlen=_KEPT)
         if not self._run(jacobian, budget, testers, []):
             self._recent.clear()  # they take much memory, and would fail the other mode too
@@ -99,6 +99,7 @@ class QuickProbes:
                 self._allowance,
             )
             turn = self._second_turn = QuickProbes(*given, cramped, self._steps)
+        turn._recent = deque(turn._recent, maxlen=self._recent.maxlen)
         # Each turn meets a bound of its own, so both may use the same weights.
         return turn._run(jacobian, MOST_PROBES, deque(maxlen=1), list(testers))
 
@@ -134,7 +135,9 @@ class QuickProbes:
         fixed = spare[-1][1] if spare else allowance and allowance.units
         self.is_linear, unfair = False, 0
         steps.begin()
-        for number, probe in zip(range(MOST_PROBES), self._probes(), strict=False):
+        probes = self._probes()
+        for number in range(MOST_PROBES):
+            probe = next(probes)
             if self._differences.inner is not None:
                 return False
             in_pieces = number == 1 and self._only is None
@@ -151,11 +154,11 @@ class QuickProbes:
             residual = self._residual(analytical, probe, tester, units)
             is_hopeful = steps.learn(probe, residual, units.least)
             if is_hopeful and (other := steps.second_look(probe)):
-                known = probe.changes if other.reach == probe.step.reach else []
-                self._recent.pop()
-                probe, looks = self._difference(probe.direction, other, known), 2
+                probe, looks = self._difference(probe.direction, other, probe), 2
                 residual = self._residual(analytical, probe, tester, units)
                 is_hopeful = steps.learn(probe, residual, units.least)
+            if probe not in self._recent:
+                self._recent.append(probe)
             found = looks * self._odds.chance(residual, steps.grain(probe.step))
             evidence.add(found if found < HOPELESS else 1.0)
             if found < HOPELESS:  # the others count for nothing, whichever inputs they left out
@@ -171,6 +174,7 @@ class QuickProbes:
                 return False
             if not is_hopeful or (self.met_kinks and unfair > _MOST_AMONG_KINKS):
                 return False
+            del probe, tester  # so that the next one can use their memory
         return False
 
     def _probes(self) -> Iterator[Difference]:
@@ -188,16 +192,19 @@ class QuickProbes:
                 direction = direction.masked_fill(cramped, 0)
             if self._allowance is not None and self._allowance.weights is not None:
                 direction = direction * self._allowance.weights
-            yield self._difference(direction, step, [])
+            yield self._difference(direction, step)
 
-    def _difference(self, direction: Tensor, step: Step, known: list[Tensor]) -> Difference:
+    def _difference(
+        self, direction: Tensor, step: Step, before: Difference | None = None
+    ) -> Difference:
         __tracebackhide__ = True
-        nodes = step.nodes
+        nodes, known = (
+            step.nodes,
+            before.changes if before and before.step.reach == step.reach else [],
+        )
         missing = [node * step.reach for node in nodes[len(known) :]]
         changes = known + self._differences.changes(direction, missing)
-        found = Difference(direction, combine(changes, nodes, step.reach), changes, step)
-        self._recent.append(found)
-        return found
+        return Difference(direction, combine(changes, nodes, step.reach), changes, step)
 
     def _units(self, probe: Difference, jacobian: Jacobian) -> Units:
         # A narrower step must not buy a pass with its own noise.

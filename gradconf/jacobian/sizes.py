@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from gradconf.function.draws import Draws
-from gradconf.function.space import largest
+from gradconf.function.space import Space, largest, nonzeros
 from gradconf.jacobian.tolerance import FAINT, OWN_ROUNDING, Size, Tolerance, typical_entry
 from gradconf.oracles.differences import Differences, for_rows
 from gradconf.oracles.ladder import Aim, measure
@@ -83,7 +83,7 @@ class Sizes:
         found = []
         for part in outputs.parts:
             own = outputs.of(part, slopes)
-            norm = _typical(own) * sqrt(own.count_nonzero())
+            norm = _typical(own) * sqrt(nonzeros(own))
             found.append((typical_entry(norm, part.size, len(columns)), largest(own)))
         self._known.setdefault(columns, []).append(found)
 
@@ -115,23 +115,23 @@ def value_of(differences: Differences, output: int) -> float:
 def clear_slopes(differences: Differences, estimate: Estimate) -> Tensor:
     """The slopes, with zeros for those that could be noise, or that their output would not feel."""
     slope, error = estimate
-    is_clear = torch.maximum(_CLEAR * error, differences.largest_spacing) < slope.abs()
-    return slope.where(is_clear, 0).nan_to_num_(0, 0, 0)
+    least = error * _CLEAR
+    torch.maximum(least, differences.largest_spacing, out=least)
+    return slope.where(least < slope.abs(), 0).nan_to_num_(0, 0, 0)
 
 
-def typical_slopes(differences: Differences, estimate: Estimate) -> list[float]:
-    """For each output, the size of the slopes that stand clear of their errors."""
-    outputs, slopes = differences.subject.outputs, clear_slopes(differences, estimate)
-    return [_typical(outputs.of(part, slopes)) for part in outputs.parts]
+def typical_slopes(outputs: Space, clear: Tensor) -> list[float]:
+    """For each output, the size of its `clear_slopes`."""
+    return [_typical(outputs.of(part, clear)) for part in outputs.parts]
 
 
 def _typical(slopes: Tensor) -> float:
     """Their root mean square, unless a few poles make that large."""
-    count = int(slopes.count_nonzero())
+    count = nonzeros(slopes)
     mean = float(slopes.norm()) / sqrt(max(1, count))
     if mean <= 1:
         return mean
-    sample = slopes[slopes != 0][:: 1 + count // _SAMPLE].abs_()
+    sample = slopes[slopes.bool().nonzero()[:: 1 + count // _SAMPLE, 0]].abs_()
     return min(mean, max(1, float(sample.quantile(_MOST))))
 
 
@@ -139,10 +139,9 @@ def aiming(differences: Differences, share: float, at_most: float = inf) -> Aim:
     """For all rows: an error of this share of the row's slope, or of a typical one."""
 
     def aim(estimate: Estimate) -> Tensor:
-        typical = for_rows(differences.subject.outputs, typical_slopes(differences, estimate))
-        return (share * typical.maximum(clear_slopes(differences, estimate).abs_())).clamp_(
-            max=at_most
-        )
+        outputs, clear = differences.subject.outputs, clear_slopes(differences, estimate)
+        typical = for_rows(outputs, typical_slopes(outputs, clear))
+        return torch.maximum(typical, clear.abs_(), out=clear).mul_(share).clamp_(max=at_most)
 
     return aim
 

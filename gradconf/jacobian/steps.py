@@ -78,7 +78,7 @@ class Steps:
 
     def is_rounding(self, probe: Difference, residual: float) -> bool:
         """Whether a residual, which is not in units here, is as small as this step allows."""
-        moved = int(probe.slope.count_nonzero()) / len(probe.slope)
+        moved = probe.moved / len(probe.slope)
         return residual <= _LONG_SUM * self._rounding(probe.step) * sqrt(moved)
 
     def learn(self, probe: Difference, residual: float, fault: float) -> bool:
@@ -138,10 +138,11 @@ class Steps:
         return hypot(rounding, median_high(self._curvature[order][-3:]) * reach**order)
 
     def _candidates(self, step: Step) -> Iterator[Step]:
+        """The second order goes no narrower, which could hide a staircase as mere curvature."""
+        reach, narrowest = self._limit, min(step.reach, self._differences.first_reach)
         yield step
-        reach = self._limit
         while reach >= _NARROWEST:
-            yield from (step._replace(order=order, reach=reach) for order in (2, 4))
+            yield from (step._replace(order=n, reach=reach) for n in (2, 4)[reach < narrowest :])
             reach /= 2
 
     def _cost(self, step: Step, fault: float) -> float:

@@ -11,7 +11,7 @@ from gradconf.oracles.precision import TORCH_STEP, Precision
 
 # Domains end at 0 and at +-1 far more often than anywhere else: roots, logarithms, probabilities,
 # inverse sines. Past such an edge an iteration may never end, or a device may assert.
-_EDGES = (-inf, -1.0, 0.0, 1.0, inf)
+_EDGES = (-1.0, 0.0, 1.0)
 _SHORT_OF_THE_EDGE = 7 / 8  # the edge itself is often outside too
 
 # A float64 tensor of this size that lies on both sides of an edge, in each of its slices of this
@@ -82,9 +82,9 @@ class Room:
         inputs, point = self._inputs, self._point
         if inputs.size >= _LARGE:
             parts = zip(inputs.parts, self._straddled, strict=True)
-            minding = [inputs.of(part, point) for part, edges in parts if len(edges) < 3]
+            minding = [inputs.of(part, point) for part, edges in parts if len(edges) < len(_EDGES)]
             point = torch.cat([*minding, point.new_zeros(1)])
-        distance = point.round().clamp_(-1.0, 1.0).sub_(point).abs_()
+        distance = point.round().clamp_(_EDGES[0], _EDGES[-1]).sub_(point).abs_()
         least = float(distance.min()) or float(distance.masked_fill_(distance == 0, 1).min())
         return max(TORCH_STEP, min(_SHORT_OF_THE_EDGE * least, _CROSSING))
 
@@ -102,17 +102,21 @@ class Room:
                         others = [each for each in range(values.dim()) if each != axis]
                         low = max(low, float(values.amin(others).max()))
                         high = min(high, float(values.amax(others).min()))
-            found.append({edge for edge in _EDGES[1:-1] if low < edge < high})
+            found.append({edge for edge in _EDGES if low < edge < high})
         return found
 
     def _to_an_edge(self, side: int) -> Tensor:
         if self.eps is not None:
             return torch.full_like(self._point, self.eps)
-        point, edges = self._point * side, self._point.new_tensor(_EDGES)
-        above = edges[torch.bucketize(point, edges[1:-1], right=True) + 1]
+        point = self._point * side
+        above = point.floor().add_(1).clamp_(min=_EDGES[0])
+        above.masked_fill_(above > _EDGES[-1], inf)
         room = (above - point).mul_(_SHORT_OF_THE_EDGE).nan_to_num_(inf, inf).clamp_(TORCH_STEP)
         for part, straddled in zip(self._inputs.parts, self._straddled, strict=True):
             own, nearest = self._inputs.of(part, room), self._inputs.of(part, above)
+            if len(straddled) == len(_EDGES):
+                own.clamp_(min=_CROSSING)
+                continue
             for edge in straddled:
                 own.masked_fill_((nearest == side * edge) & (own < _CROSSING), _CROSSING)
         return room
