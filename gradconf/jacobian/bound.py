@@ -1,7 +1,7 @@
 """How unlikely small residuals are if a wrong entry exists. docs/probes.md derives this."""
 
 from bisect import insort
-from math import comb, log
+from math import comb, inf, log
 from typing import NamedTuple
 
 from gradconf.function.draws import GRAIN
@@ -16,6 +16,7 @@ SHARES: dict[Route, float] = {
     "probes of single inputs": 0.01,
     "blocks of rows": 0.01,
 }
+MOST_PROBES = 32  # enough for the bound when each probe's chance is 0.4
 # A probe's chance of missing a wrong entry: three good ones meet the bound, and six fair ones.
 GOOD, FAIR, HOPELESS = 0.004, 0.04, 0.5
 
@@ -39,11 +40,6 @@ class Odds(NamedTuple):
         return min(1.0, found + 2 * (GRAIN + self.density * grain))
 
 
-def worth_of(chance: float) -> float:
-    """About 14 of these meet the bound. One is lost to the choice of when to stop."""
-    return -log(chance) - 1
-
-
 class Evidence:
     """The probes of one route so far. It may be asked after each one."""
 
@@ -54,10 +50,21 @@ class Evidence:
 
     def add(self, chance: float) -> None:
         insort(self._chances, chance)
-        total = len(self._chances)
+        self.is_enough |= self._suffice(self._chances)
+
+    def wanting(self, latest: float, chance: float, most: int) -> float:
+        """How many probes with this chance would do after the `latest`, which is not added."""
+        chances = sorted((*self._chances, latest))
+        for count in range(1, most + 1):
+            insort(chances, chance)
+            if self._suffice(chances):
+                return count
+        return inf
+
+    def _suffice(self, chances: list[float]) -> bool:
+        total = len(chances)
         # The budget is shared among all the totals and ranks at which we might have stopped.
-        self.is_enough |= total > 1 and any(
-            comb(total, rank) * self._chances[rank - 1] ** rank
-            <= self._miss / (total * (total - 1) ** 2)
-            for rank in range(2, total + 1)
+        return any(
+            comb(total, rank) * chances[rank - 1] ** rank <= self._miss / (total * (total - 1) ** 2)
+            for rank in range(total, 1, -1)
         )

@@ -7,6 +7,7 @@ import torch
 
 from gradconf.function.once import once
 from gradconf.function.space import largest
+from gradconf.jacobian.bound import MOST_PROBES
 from gradconf.jacobian.careful import CarefulProbes
 from gradconf.jacobian.dense import Measurements
 from gradconf.jacobian.groups import Groups
@@ -14,7 +15,7 @@ from gradconf.jacobian.judge import Judge
 from gradconf.jacobian.linearity import try_in_pieces
 from gradconf.jacobian.locate import Search
 from gradconf.jacobian.modes import Jacobian
-from gradconf.jacobian.quick import MOST_PROBES, Allowance, QuickProbes
+from gradconf.jacobian.quick import Allowance, QuickProbes
 from gradconf.jacobian.sizes import Sizes
 from gradconf.jacobian.sweep import in_parts, sweep
 from gradconf.jacobian.tolerance import Tolerance

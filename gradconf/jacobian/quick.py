@@ -11,7 +11,7 @@ from torch import Tensor
 
 from gradconf.function.draws import SPREAD, Draws, density
 from gradconf.function.space import largest
-from gradconf.jacobian.bound import FAIR, GOOD, HOPELESS, Evidence, Odds
+from gradconf.jacobian.bound import FAIR, GOOD, HOPELESS, MOST_PROBES, Evidence, Odds
 from gradconf.jacobian.difference import Difference, Step
 from gradconf.jacobian.linearity import assembled
 from gradconf.jacobian.modes import Jacobian, Tester
@@ -24,7 +24,6 @@ from gradconf.oracles.ladder import has_jumps
 from gradconf.oracles.line import Line
 from gradconf.oracles.stencils import BOTH_SIDES, ONE_SIDE
 
-MOST_PROBES = 32  # enough for the bound when each probe's chance is 0.4
 # Probes that are not fair, after one met a kink. More leave no step that suits all rows, and
 # ladders, which give each row its own, cost less.
 _MOST_AMONG_KINKS = 2
@@ -134,7 +133,7 @@ class QuickProbes:
         allowance, steps = self._allowance, self._steps
         fixed = spare[-1][1] if spare else allowance and allowance.units
         self.is_linear, unfair = False, 0
-        steps.begin()
+        steps.begin(evidence)
         probes = self._probes()
         for number in range(MOST_PROBES):
             probe = next(probes)

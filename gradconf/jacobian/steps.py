@@ -9,7 +9,7 @@ from math import floor, hypot, inf, log2, sqrt
 from statistics import median_high
 
 from gradconf.function.space import largest
-from gradconf.jacobian.bound import FAIR, GOOD, HOPELESS, Odds, worth_of
+from gradconf.jacobian.bound import FAIR, GOOD, HOPELESS, MOST_PROBES, Evidence, Odds
 from gradconf.jacobian.difference import Difference, Step
 from gradconf.oracles.differences import Differences, noise_gain
 
@@ -38,12 +38,11 @@ class Steps:
         """The steps that come `after` others are for the inputs that may go only to one side."""
         self._differences = differences
         self._chance = odds.chance
-        self._is_exact = False
+        self._is_exact = self._is_measured = False
         self._limit = differences.eps or _WIDEST
         self._may_look_again = after is None
         self._noise: list[float] = []  # residuals from rounding, at a reach and a gain of one
         self._curvature: dict[int, list[float]] = {2: [], 4: []}  # the same for each order
-        self.begin()
         if after is not None:
             # From one side rounding counts ten times more, but few inputs add little curvature.
             order, reach, _ = after.next
@@ -63,7 +62,8 @@ class Steps:
         differences = self._differences
         return differences.own.roundoff * 2.0 ** floor(log2(differences.input_size)) / step.reach
 
-    def begin(self) -> None:
+    def begin(self, evidence: Evidence) -> None:
+        self._evidence = evidence
         self._residuals: list[float] = []
         self._fair: set[Step] = set()
 
@@ -93,10 +93,9 @@ class Steps:
         if sum(each >= 1 for each in seen) > _MOST_SPOILED or hopeless > 2 * _MOST_SPOILED:
             return False
         if self._is_explained(probe, residual * fault):
-            self.next = min(self._candidates(probe.step), key=lambda each: self._cost(each, fault))
-            return self._cost(self.next, fault) < inf or (
-                chance < HOPELESS and len(seen) < _MOST_SPOILED
-            )
+            costs = {each: self._cost(each, chance, fault) for each in self._candidates(probe.step)}
+            self.next = min(costs, key=costs.__getitem__)
+            return costs[self.next][0] < inf or (chance < HOPELESS and len(seen) < _MOST_SPOILED)
         if probe.step in self._fair:  # so this one was unlucky
             return True
         if probe.is_kink(residual * fault) and (clear := self._past_kinks(probe, fault)):
@@ -121,13 +120,17 @@ class Steps:
                 return False
         if is_noise:
             self._noise.append(residual * reach / noise_gain(probe.step.nodes))
-        if order == 2 and (not is_noise or errors[2] > _MISJUDGED[2] * residual):
-            # The residual tells more than the estimate. A product has no such error at all.
-            share = residual / errors[2] if errors[2] and not is_noise else 0.0
-            errors = {2: 0.0 if is_noise else residual, 4: errors[4] * share**2}
-        for each, error in errors.items():
-            if order == 4 or each == 2 or not self._curvature[4]:
-                self._curvature[each].append(error / reach**each)
+        if order == 2 and not is_noise:  # the residual tells more than the estimates
+            errors = {2: residual, 4: errors[4] * (residual / (errors[2] or inf)) ** 2}
+        elif order == 2 and errors[2] > _MISJUDGED[2] * residual:
+            errors = {2: 0.0, 4: 0.0}  # as in a product, which bends and has no third term
+        # What a fourth order or a residual has shown replaces what was only estimated.
+        is_measured = order == 4 or not is_noise
+        if is_measured or not self._is_measured:
+            for each, error in errors.items():
+                known = self._curvature[each][-2:] if self._is_measured else []
+                self._curvature[each] = [*known, error / reach**each]
+            self._is_measured = is_measured
         return True
 
     def _expected(self, step: Step) -> float:
@@ -135,21 +138,25 @@ class Steps:
         rounding = self._rounding(step) * _USUAL_ERROR
         if self._noise:
             rounding = median_high(self._noise) * noise_gain(step.nodes) / reach
-        return hypot(rounding, median_high(self._curvature[order][-3:]) * reach**order)
+        return hypot(rounding, median_high(self._curvature[order]) * reach**order)
 
     def _candidates(self, step: Step) -> Iterator[Step]:
-        """The second order goes no narrower, which could hide a staircase as mere curvature."""
-        reach, narrowest = self._limit, min(step.reach, self._differences.first_reach)
+        """The best reach of each order, and the best for which all inputs have room."""
         yield step
-        while reach >= _NARROWEST:
-            yield from (step._replace(order=n, reach=reach) for n in (2, 4)[reach < narrowest :])
-            reach /= 2
+        # A narrower second order could hide a staircase as mere curvature.
+        for order, least in (2, min(step.reach, self._differences.first_reach)), (4, _NARROWEST):
+            count = max(0, floor(log2(self._limit / least))) + 1
+            steps = [Step(order, self._limit / 2**n, step.is_one_sided) for n in range(count)]
+            yield (best := min(steps, key=self._expected))
+            if self._is_cramped(best):
+                yield next((each for each in steps if not self._is_cramped(each)), best)
 
-    def _cost(self, step: Step, fault: float) -> float:
-        """In proportion to the passes that a proof takes. Cramped inputs need a second one."""
-        worth = worth_of(self._chance(2 * self._expected(step) / fault))
-        turns = 1 + self._is_cramped(step)
-        return turns * (step.order + 1) / worth if worth > 0 else inf
+    def _cost(self, step: Step, latest: float, fault: float) -> tuple[float, float]:
+        """The passes that a proof still takes, at the worst of a few residuals."""
+        chance = self._chance(2 * self._expected(step) / fault)
+        probes = self._evidence.wanting(latest, chance, MOST_PROBES)
+        second_turn = 3 * self._is_cramped(step)
+        return (probes + second_turn) * (step.order + 1), chance
 
     def _is_cramped(self, step: Step) -> bool:
         room = self._differences.room

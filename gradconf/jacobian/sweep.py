@@ -5,11 +5,12 @@ from itertools import islice
 import torch
 
 from gradconf.jacobian.blocks import Blocks
+from gradconf.jacobian.bound import MOST_PROBES
 from gradconf.jacobian.judge import Judge
 from gradconf.jacobian.linearity import disagreement
 from gradconf.jacobian.modes import ByRows, Jacobian
 from gradconf.jacobian.progress import with_progress
-from gradconf.jacobian.quick import MOST_PROBES, QuickProbes
+from gradconf.jacobian.quick import QuickProbes
 from gradconf.jacobian.sizes import Sizes
 from gradconf.jacobian.tolerance import Tolerance
 from gradconf.jacobian.verdict import Shown, Verdict
