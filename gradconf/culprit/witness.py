@@ -69,7 +69,7 @@ def witness_of(call: Call, error: CheckFailed) -> Witness | None:
     steps: Iterable[float] = _DOUBLE_STEPS if subject.dtype in DOUBLES else _COARSE_STEPS
     scale = max(1.0, largest(subject.point[direction != 0].nan_to_num(0, 0, 0)))
     # A witness may step no further than the comparison did.
-    most = min(call.derivatives.room.reach(side * direction) for side in (1, -1))
+    most = call.derivatives.room.reach(direction, both_ways=True)
     trials = (found._replace(step=step) for step in _fitted(steps, scale, most))
     trials = (each._replace(numerical=each.by_differences()) for each in trials)
     given, true = error.analytical, error.numerical

@@ -20,16 +20,16 @@ def hint(jacobian: Jacobian, row: int, column: int, *, is_finite: bool) -> str:
     inputs, outputs = subject.inputs, subject.outputs
     source, target = inputs.parts[inputs.part_at(column)], outputs.parts[outputs.part_at(row)]
     draws, reach = Draws(inputs.device), differences.first_reach
-    emphasis = outputs.zeros()
-    emphasis[target.start : target.stop] = 1
+    nodes = _NODES[: 2 if differences.precision.is_double else None]
     samples = []
     for _ in range(_SAMPLES):
         u = draws.direction(inputs, range(source.start, source.stop))
         u = differences.room.fitted(u, reach, both_ways=True)
-        v = draws.vector(outputs.size) * emphasis
+        v = draws.direction(outputs, range(target.start, target.stop))
         directions = (u, _conjugate(u, source)) if source.dtype.is_complex else (u,)
-        slopes = [differences.slope(each, _NODES, reach) * emphasis for each in directions]
-        true = [w.dot(slope) for slope in slopes for w in (v, _conjugate(v, target))]
+        slopes = [outputs.of(target, differences.slope(each, nodes, reach)) for each in directions]
+        weights = [outputs.of(target, each) for each in (v, _conjugate(v, target))]
+        true = [each.dot(slope) for slope in slopes for each in weights]
         samples.append(torch.stack([jacobian.between(v, u), *true]))
     given, plain, *conjugates = torch.stack(samples).T
 
@@ -51,7 +51,8 @@ def hint(jacobian: Jacobian, row: int, column: int, *, is_finite: bool) -> str:
 
 
 def _conjugate(vector: Tensor, part: Part) -> Tensor:
+    if not part.dtype.is_complex:
+        return vector
     conjugate = vector.clone()
-    if part.dtype.is_complex:
-        conjugate[part.start + 1 : part.stop : 2] *= -1
+    conjugate[part.start + 1 : part.stop : 2] *= -1
     return conjugate

@@ -2,7 +2,7 @@
 
 from bisect import bisect_right
 from collections.abc import Iterable, Sequence
-from functools import cache, cached_property
+from functools import cache
 from typing import NamedTuple
 
 import torch
@@ -98,15 +98,14 @@ class Space:
         first = part.start + offset * width
         return Place(part.path, unravel(offset, part.shape), range(first, first + width))
 
-    @cached_property
-    def partners(self) -> Tensor:
+    def partners(self, positions: Tensor) -> Tensor:
         """For each position, the other half of its complex element; itself for a real one."""
-        partners = torch.arange(self.size, device=self.device)
         for part in self.parts:
             if part.dtype.is_complex:
-                partners[part.start : part.stop : 2] += 1
-                partners[part.start + 1 : part.stop : 2] -= 1
-        return partners
+                is_inside = (part.start <= positions) & (positions < part.stop)
+                other = (positions - part.start).bitwise_xor_(1).add_(part.start)
+                positions = other.where(is_inside, positions)
+        return positions
 
     def _piece(self, tensor: Tensor, part: Part) -> Tensor:
         tensor = dense(tensor)

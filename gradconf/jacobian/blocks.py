@@ -9,7 +9,7 @@ from math import ceil, log
 import torch
 from torch import Tensor
 
-from gradconf.function.draws import GRAIN, Draws
+from gradconf.function.draws import GRAIN, SPREAD, Draws, density
 from gradconf.jacobian.bound import MISS, SHARES
 from gradconf.jacobian.judge import Judge
 from gradconf.jacobian.modes import ByRows
@@ -31,7 +31,7 @@ class Blocks:
         self._columns = columns
         self._slopes = slopes
         self._allowed = allowed
-        self._draws = Draws(slopes.device, stream=10)
+        self._draws = Draws(slopes.device, stream=10, least=SPREAD)
         # An entry lies in one block of each level, whose probes may stop after each of them.
         levels = ceil(log(len(slopes) + 1, _PIECES))
         self._miss = MISS * SHARES["blocks of rows"] / (levels * _MOST_PROBES)
@@ -74,7 +74,8 @@ class Blocks:
             weights[block] = self._draws.vector(len(rows)) * (fault / least)
             gradient = self._jacobian.apply(weights)[self._columns[doubted]]
             self._passes += 1
-            chances = (gradient - weights[block] @ slopes).abs_().mul_(2 / fault).add_(GRAIN)
+            residuals = (gradient - weights[block] @ slopes).abs_()
+            chances = residuals.mul_(2 * density(SPREAD) / fault).add_(GRAIN)
             worst = worst.maximum(chances)
             is_open &= ~(worst**number <= self._miss)
             if not (worst[is_open] ** most <= self._miss).any():

@@ -56,7 +56,8 @@ class CarefulProbes:
         self._unresolved = jacobian.subject.outputs.zeros().bool()
         self.is_sharp = self._differences.precision.is_double  # no lone wrong entry could hide
         self._noisiest: tuple[int, Line] | None = None
-        self.errors = jacobian.subject.outputs.zeros()  # for each row, the least in the worse turn
+        # For each row, the least in the worse turn.
+        self.errors = jacobian.subject.outputs.zeros(1).expand(len(self._unresolved))
 
     @property
     def found_a_bug(self) -> bool:
@@ -126,7 +127,7 @@ class CarefulProbes:
         __tracebackhide__ = True
         evidence, odds = Evidence("ladders of steps"), Odds(density(CLEAR))
         chances: list[float] = []
-        least = self.errors + inf
+        least = self.errors.new_full((1,), inf).expand_as(self.errors)
         unseen, disputed, is_idle = least == inf, least < inf, False
         for number in range(_MOST_ROUNDS):
             promising = insist and sum(chances) <= _PROMISING * len(chances)
@@ -214,13 +215,9 @@ class CarefulProbes:
     def _follow(self, line: Line, probe: Probe, residual: Residual) -> int | None:
         """Search a residual. Returns a row that is not wrong, if the others must be tried again."""
         __tracebackhide__ = True
-        slopes = self._row_sizes(probe.estimate)[residual.rows]
-        allowed = _APPROXIMATION * slopes
-        if self._by_norm:
-            allowed += self._tolerance.rtol * slopes
-            allowed += 0 if self._tolerance.follows_scale else self._tolerance.atol
-        room = float((allowed / probe.unit[residual.rows]).norm()) + self._by_norm
-        is_tolerable = residual.size <= SUSPECT * (residual.noise + room)
+        is_tolerable = residual.size <= SUSPECT * (
+            residual.noise + self._room(probe, residual.rows)
+        )
         if self._searches >= (1 if is_tolerable else _MOST_SEARCHES):
             self.unexplained |= not is_tolerable
             return None
@@ -234,6 +231,14 @@ class CarefulProbes:
             return None
         self._note(self._search.in_row(row, line, *map(float, probe.estimate.of(row))))
         return None if is_tolerable else row
+
+    def _room(self, probe: Probe, rows: Tensor) -> float:
+        """The residual that a right gradient may leave in these rows, beyond their noise."""
+        share = _APPROXIMATION + self._by_norm * self._tolerance.rtol
+        allowed = self._row_sizes(probe.estimate)[rows].mul_(share)
+        if self._by_norm and not self._tolerance.follows_scale:
+            allowed += self._tolerance.atol
+        return float(allowed.div_(probe.unit[rows]).norm()) + self._by_norm
 
     def _note(self, verdict: Verdict | None) -> None:
         if verdict is not None and (self.problem is None or verdict.rank < self.problem.rank):

@@ -63,7 +63,7 @@ class Judge:
             for first in doubted.any(0).view(-1, width).any(1).nonzero()[:, 0].mul(width).tolist():
                 element = slice(first, first + width)
                 for chunk in numbers[doubted[:, element].any(1)].split(_MOST_ROWS):
-                    whole = torch.cat([chunk, outputs.partners[chunk]]).unique()
+                    whole = torch.cat([chunk, outputs.partners(chunk)]).unique()
                     block = given[whole - span.start, element]
                     doubt = Doubt(self._jacobian, self._sizes, whole, columns[element], block, size)
                     if verdict := self._settle(doubt):

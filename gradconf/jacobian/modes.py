@@ -322,7 +322,7 @@ class ByColumns(Jacobian):
     def modulus(self, block: Tensor, rows: Tensor, width: int) -> Tensor:
         if not self.target.is_complex:
             return block.abs()
-        shift = self.target.partners[rows] - rows
+        shift = self.target.partners(rows) - rows
         partners = torch.arange(len(rows), device=rows.device) + shift
         return block.hypot(block[partners].masked_fill(shift[:, None] == 0, 0))
 

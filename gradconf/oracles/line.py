@@ -53,7 +53,7 @@ class Line:
     def widest(self) -> float:
         """The largest reach that stays in the domain."""
         differences = self.differences
-        room = min(differences.room.reach(side * self.direction) for side in self.stencil.sides)
+        room = differences.room.reach(self.direction, both_ways=len(self.stencil.sides) == 2)
         # Fitting to a power of two may have rounded to just under it.
         reach = min(room * (1 + 2**-40), max(differences.precision.widest_reach, self._eps))
         return float(2.0 ** floor(log2(reach)))

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from gradconf.function.once import once
-from gradconf.function.space import Space
+from gradconf.function.space import Space, largest
 from gradconf.oracles.precision import TORCH_STEP, Precision
 
 # Domains end at 0 and at +-1 far more often than anywhere else: roots, logarithms, probabilities,
@@ -51,8 +51,10 @@ class Room:
     @once
     def scales(self) -> Tensor:
         """For each input a power of two, at least one, that keeps a step from vanishing in it."""
+        if self.eps is not None or largest(self._point) <= self._precision.felt_up_to:
+            return self._point.new_ones(1).expand_as(self._point)
         size = self._point.abs().nan_to_num_(0, 0, 0).div_(self._precision.felt_up_to)
-        return size.clamp_(1, inf if self.eps is None else 1).log2_().floor_().exp2_()
+        return size.clamp_(min=1).log2_().floor_().exp2_()
 
     def cramped(self, step: float, columns: range) -> Tensor | None:
         """Those of these inputs that may not take this step to both sides, if there are any."""
@@ -66,9 +68,12 @@ class Room:
         """A direction in which only the cramped inputs move, each away from its edge."""
         return direction.abs().mul_(self.away).mul_(cramped)
 
-    def reach(self, direction: Tensor) -> float:
+    def reach(self, direction: Tensor, *, both_ways: bool) -> float:
         """The largest multiple of a direction that may be added to the inputs."""
-        strain = max(float((direction / self.up).max()), -float((direction / self.down).min()))
+        if both_ways:
+            strain = largest(direction / self.either_way)
+        else:
+            strain = max(float((direction / self.up).max()), -float((direction / self.down).min()))
         return 1 / strain if strain else inf
 
     def fitted(self, direction: Tensor, reach: float, *, both_ways: bool) -> Tensor:
