@@ -17,6 +17,8 @@ from gradconf.oracles.stencils import BOTH_SIDES, ONE_SIDE, Estimate
 
 ROUNDS = 2  # directions that must each agree: two errors that cancel in one do so by chance
 _SPARED = 64  # of the dense reach, this part still leaves a ladder two rungs to climb
+# Inputs for each row. In a longer sum those with fixed signs add up, and drown the others.
+_MOST_TERMS = 128
 
 
 class Measurements:
@@ -51,7 +53,7 @@ class Measurements:
         line = joint if joint and not number else self._line(one_sided, joint is not None)
         found = line, self.along(line, only)
         if number < ROUNDS:
-            if self._cramped is None or joint:
+            if self._cramped is None:
                 self._sizes.learn(self._columns, *found)
             self._kept[one_sided, number] = found
             outputs, clear = differences.subject.outputs, clear_slopes(differences, found[1])
@@ -111,7 +113,8 @@ class Measurements:
         differences, cramped = self._differences, self._cramped
         if differences.own.dtype is not torch.float32 or differences.inner or cramped is None:
             return None
-        if cramped.count_nonzero() == len(self._columns):
+        rows = min(part.size for part in differences.subject.outputs.parts)
+        if not cramped.count_nonzero() < len(self._columns) <= _MOST_TERMS * rows:
             return None
         line = self._line(True, True)
         first = line.window(line.first, EVERY_ROW)
