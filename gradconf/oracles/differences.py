@@ -12,6 +12,7 @@ from gradconf.function.once import once
 from gradconf.function.space import Space, largest
 from gradconf.function.subject import Subject
 from gradconf.oracles.casts import CastWatcher, InnerRounding, inner_rounding
+from gradconf.oracles.hidden_casts import rounded_outputs
 from gradconf.oracles.precision import TORCH_STEP, Precision, precision_of
 from gradconf.oracles.room import Room
 from gradconf.oracles.stencils import exact_weights
@@ -78,7 +79,10 @@ class Differences:
         if watcher:
             self.left_torch = watcher.left_torch
             if watcher.casts:
-                self._measure_inner_rounding()
+                self._note(self._seen_rounding())
+            is_opaque = self.left_torch or subject.binding.functions
+            if is_opaque and self.precision.is_double:
+                self._note(rounded_outputs(subject, self.room))
         return changes
 
     def look_for_casts(self) -> None:
@@ -119,12 +123,15 @@ class Differences:
         change = value - start
         return change if left_out is None else change.masked_fill_(left_out & (value == start), 0)
 
-    def _measure_inner_rounding(self) -> None:
+    def _seen_rounding(self) -> InnerRounding | None:
         subject = self.subject
         direction = Draws(subject.inputs.device).vector(subject.inputs.size) * self.room.scales
         reach = min(self.first_reach, self.own.first_reach)
         direction = self.room.fitted(direction, reach, both_ways=False)
-        found = inner_rounding(subject, direction, reach)
+        return inner_rounding(subject, direction, reach)
+
+    def _note(self, found: InnerRounding | None) -> None:
+        subject = self.subject
         if found is not None and (found.noise > _NOTICED * self.spacing).any():
             self.inner, self.precision = found, precision_of(found.dtype)
             self.room = Room(subject.inputs, subject.point, self.precision, self.eps)

@@ -1,9 +1,13 @@
 """Compiled code may take float64 and yet compute in float32, where no cast can be seen."""
 
 import torch
+from torch import Tensor
 
 from gradconf.function.draws import Draws
 from gradconf.function.subject import Subject
+from gradconf.oracles.casts import InnerRounding
+from gradconf.oracles.precision import precision_of
+from gradconf.oracles.room import Room
 
 # Relative steps. A term in float32 stands still at the first and moves at the second, which is
 # still too short for curvature to matter, and crosses few kinks.
@@ -11,6 +15,39 @@ _UNFELT, _FELT = 2**-34, 2**-17
 _APART = 0.01  # of a slope
 _ROUNDINGS = 64  # of a value, in each of its differences
 _MANY = 0.1  # of an output's moving elements: more than crossed kinks account for
+_LAST_BITS = 0xFF  # of float32. A whole number or a quantised value leaves them empty.
+
+
+def rounded_outputs(subject: Subject, room: Room) -> InnerRounding | None:
+    """The rounding of float64 outputs that hold float32 values, here and at another point."""
+    __tracebackhide__ = True
+    outputs, value, single = subject.outputs, subject.value, precision_of(torch.float32)
+    if not (parts := [each for each in outputs.parts if _is_single(outputs.of(each, value))]):
+        return None
+    draws = Draws(subject.inputs.device).vector(subject.inputs.size)
+
+    def change(steps: Tensor) -> tuple[Tensor, Tensor]:
+        (moved,) = subject.around(room.fitted(steps, 1, both_ways=False), (1,))
+        return moved, (moved - value).abs_().nan_to_num_(0, 0, 0)
+
+    # A third has all the digits, which a function that only selects its inputs hands on.
+    moved, apart = change(draws * room.scales * (single.first_reach / 3))
+    parts = [p for p in parts if _is_single(outputs.of(p, moved)) and outputs.of(p, apart).any()]
+    if not parts:
+        return None
+    _, shaken = change(draws * subject.point.nan_to_num(0, 0, 0) * single.roundoff)
+    noise = outputs.zeros()
+    for part in parts:
+        own = outputs.of(part, value).abs().nan_to_num_(0, 0, 0).mul_(single.roundoff)
+        torch.maximum(own, outputs.of(part, shaken), out=outputs.of(part, noise))
+    return InnerRounding(torch.float32, noise)
+
+
+def _is_single(values: Tensor) -> bool:
+    narrow = values.float()
+    return torch.equal(narrow.double(), values) and bool(
+        (narrow.view(torch.int32) & _LAST_BITS).any()
+    )
 
 
 def rounds_unseen(subject: Subject) -> bool | None:

@@ -8,6 +8,8 @@ import torch
 from gradconf.function.binding import Binding
 from gradconf.function.subject import Subject
 from gradconf.oracles.hidden_casts import rounds_unseen
+from tests.functions import custom, decided, leaf, leaf_of, with_entries
+from tests.scenarios import outcome
 
 
 def single(x):
@@ -35,3 +37,45 @@ def test_rounds_unseen(name):
     with ExitStack() as undo:
         binding = Binding(func, x, {}, undo, masked=False, parameters=False)
         assert rounds_unseen(Subject(binding)) is expected
+
+
+def compiled(forward, backward):
+    """A kernel that takes and returns float64, and computes in float32 where torch cannot see."""
+
+    def run(rule, *tensors):
+        narrow = (torch.from_numpy(e.detach().cpu().numpy().astype("float32")) for e in tensors)
+        return rule(*narrow).to(tensors[0])
+
+    return custom(lambda x: run(forward, x), lambda x, g: run(backward, x, g))
+
+
+def softmax_kernel(share):
+    def backward(x, g):
+        y = x.softmax(-1)
+        return y * (g - share * (y * g).sum(-1, keepdim=True))
+
+    return compiled(lambda x: x.softmax(-1), backward)
+
+
+@pytest.mark.parametrize("shape", [(3, 100), (64, 1000)])
+@pytest.mark.parametrize(("share", "expected"), [(1, "pass"), (0, "wrong_gradient")])
+def test_a_float32_kernel_is_decided_with_float64_inputs(shape, share, expected):
+    assert outcome(softmax_kernel(share), leaf(*shape), evaluations=200) == expected
+
+
+def test_a_float32_loss_that_stands_still_at_small_steps_needs_its_gradient():
+    func = compiled(lambda x: x.sum() + 5000, lambda x, g: torch.zeros_like(x))
+    assert outcome(func, leaf(6)) == "wrong_gradient"
+
+
+def test_float32_values_that_are_only_handed_on_are_held_to_float64():
+    x = leaf(300, dtype=torch.float32).detach().double().requires_grad_()
+    flip = custom(lambda x: x.flip(0), lambda x, g: g.flip(0))
+    assert decided(flip, x).route == "probes"
+    assert outcome(with_entries(flip, {(3, 5): 2e-5}), x) == "wrong_gradient"
+
+
+def test_quantised_values_are_not_taken_for_rounding():
+    x = leaf_of([0.26, 1.51, 2.77, 3.02] * 10)
+    floor = custom(lambda x: (x * 32).floor(), lambda x, g: torch.zeros_like(x))
+    assert decided(floor, x).route == "probes"
