@@ -14,8 +14,9 @@ from gradconf.function.once import once
 from gradconf.function.space import CPU, largest
 from gradconf.function.subject import Subject
 from gradconf.function.upstream import as_plain_call, torch_gradcheck
+from gradconf.jacobian.columns import ByColumns
 from gradconf.jacobian.comparison import Comparison, Limits
-from gradconf.jacobian.modes import ByColumns, ByRows, Jacobian
+from gradconf.jacobian.modes import ByRows, Jacobian
 from gradconf.jacobian.sizes import Sizes
 from gradconf.jacobian.tolerance import GROSS, Tolerance
 from gradconf.jacobian.vacuity import has_clear_entry
@@ -296,7 +297,7 @@ class Derivatives:
 
     def _comparison(self, columns: range) -> Comparison:
         if columns not in self._comparisons:
-            given = (self._differences, self._tolerance, self._sizes, columns, self._limits)
+            given = (self._differences, self._sizes, columns, self._limits)
             self._comparisons[columns] = Comparison(*given)
         return self._comparisons[columns]
 

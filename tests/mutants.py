@@ -25,8 +25,8 @@ from gradconf.oracles.precision import Precision
 
 MODULES = {
     "oracles": "precision room casts stencils differences line ladder local_slopes",
-    "jacobian": "bound tolerance modes linearity quick steps units sizes judge doubt hearing "
-    "locate homing sweep blocks careful dense groups comparison vacuity",
+    "jacobian": "bound tolerance modes linearity quick steps difference forecast units sizes "
+    "judge doubt hearing locate homing sweep blocks careful dense groups comparison vacuity",
     "function": "reverse repeats noise draws space",
     "checks": "undefined_grad",
 }

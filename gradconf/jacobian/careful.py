@@ -11,7 +11,7 @@ from gradconf.jacobian.dense import ROUNDS, Measurements
 from gradconf.jacobian.locate import Search
 from gradconf.jacobian.modes import SUSPECT, Jacobian, Probe, Residual
 from gradconf.jacobian.sizes import value_of
-from gradconf.jacobian.tolerance import FAINT, RESOLVED, Size, Tolerance, typical_entry
+from gradconf.jacobian.tolerance import FAINT, REORDERED, RESOLVED, Size, Tolerance, typical_entry
 from gradconf.jacobian.verdict import Verdict
 from gradconf.oracles.differences import for_rows
 from gradconf.oracles.line import Line
@@ -23,7 +23,6 @@ _PROMISING = 0.1  # a mean chance at which the bound is met within the most roun
 _MOST_SEARCHES = 3  # that find nothing. Each takes some hundred evaluations.
 _NEGLIGIBLE = 1 / 64  # of a fault: a smaller residual is not worth a search
 _SHARP = 1 / 16  # of a fault; a lone wrong entry leaves a residual of 1/4 or more
-_SUMS = 16  # spacings by which autograd's own sums are rounded
 # Backward passes often borrow a float32 constant or series. No step reveals that error.
 _APPROXIMATION = torch.finfo(torch.float32).eps
 _LOUD_ROW = 4  # a dense slope adds up many entries, so only this part of it earns rtol
@@ -183,7 +182,7 @@ class CarefulProbes:
 
     def _probe(self, line: Line, estimate: Estimate, weights: Tensor | None) -> Probe:
         outputs = self._jacobian.subject.outputs
-        rounding = _SUMS * self._differences.precision.roundoff * self._row_sizes(estimate)
+        rounding = REORDERED * self._differences.precision.roundoff * self._row_sizes(estimate)
         estimate = Estimate(estimate.slope, estimate.error + rounding)
         weights = self._draws.vector(outputs.size) if weights is None else weights
         units = self._units()

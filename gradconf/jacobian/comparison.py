@@ -18,7 +18,6 @@ from gradconf.jacobian.modes import Jacobian
 from gradconf.jacobian.quick import Allowance, QuickProbes
 from gradconf.jacobian.sizes import Sizes
 from gradconf.jacobian.sweep import in_parts, sweep
-from gradconf.jacobian.tolerance import Tolerance
 from gradconf.jacobian.verdict import Entry, Route, Shown, Unresolved, Verdict, Work
 from gradconf.oracles.differences import Differences
 from gradconf.oracles.precision import TORCH_STEP
@@ -48,14 +47,13 @@ class Comparison:
     def __init__(
         self,
         differences: Differences,
-        tolerance: Tolerance,
         sizes: Sizes,
         columns: range,
         limits: Limits,
     ) -> None:
         self._differences = differences
         self._subject = differences.subject
-        self._tolerance = tolerance
+        self._tolerance = sizes.tolerance
         self._sizes = sizes
         self._columns = columns
         self._limits = limits
@@ -228,7 +226,7 @@ class Comparison:
 
     def _sweep(self, jacobian: Jacobian) -> Verdict:
         __tracebackhide__ = True
-        judge, verdict = Judge(jacobian, self._tolerance, self._sizes), None
+        judge, verdict = Judge(jacobian, self._sizes), None
         if self._differences.precision.is_double and self.work(jacobian).passes > _SHORT_SWEEP:
             verdict = in_parts(jacobian, self._tolerance, judge, self._columns)
         if verdict is None:
@@ -254,7 +252,7 @@ class Comparison:
             return verdict
         if (left_out := self._differences.left_out) is not None:
             return verdict._replace(shown=Shown.NOT_FINITE, detail=int(left_out.nonzero()[0]))
-        search = Search(jacobian, self._tolerance, self._sizes)
+        search = Search(jacobian, self._sizes)
         for one_sided in self._measurements.turns():
             line, estimate = self._measurements.get(one_sided, 0, None)
             found = search.at_noise(int(estimate.error.argmax()), line)
@@ -272,7 +270,7 @@ class Comparison:
         return not limits.tiny * _HEADROOM < (size or 1) < limits.max / _HEADROOM
 
     def _careful(self, jacobian: Jacobian) -> CarefulProbes:
-        search = Search(jacobian, self._tolerance, self._sizes)
+        search = Search(jacobian, self._sizes)
         by_norm = self._limits.fast_mode or not self._differences.own.is_double
         by_norm = by_norm and not self._may_sweep(jacobian, _SHORT_SWEEP)
         given = (jacobian, self._tolerance, search, self._measurements, self._columns)

@@ -11,7 +11,7 @@ from gradconf.jacobian.doubt import Doubt
 from gradconf.jacobian.hearing import Hearing
 from gradconf.jacobian.modes import Jacobian
 from gradconf.jacobian.sizes import Sizes
-from gradconf.jacobian.tolerance import FAINT, Tolerance
+from gradconf.jacobian.tolerance import FAINT
 from gradconf.jacobian.verdict import Verdict
 from gradconf.oracles.precision import TORCH_STEP
 
@@ -19,11 +19,11 @@ _MOST_ROWS = 2**15  # in one ladder, to bound memory
 
 
 class Judge:
-    def __init__(self, jacobian: Jacobian, tolerance: Tolerance, sizes: Sizes) -> None:
+    def __init__(self, jacobian: Jacobian, sizes: Sizes) -> None:
         self._jacobian = jacobian
         self._differences = jacobian.differences
         self._subject = jacobian.subject
-        self._tolerance = tolerance
+        self._tolerance = sizes.tolerance
         self._sizes = sizes
         self._expected: dict[int, Tensor] = {}  # for each input whose columns are all known
         self.used_noise = False  # some entry passed only because its error was allowed for

@@ -11,7 +11,7 @@ from gradconf.function.draws import spot
 from gradconf.function.space import largest
 from gradconf.jacobian.modes import Jacobian
 from gradconf.jacobian.sizes import Sizes
-from gradconf.jacobian.tolerance import FAINT
+from gradconf.jacobian.tolerance import FAINT, REORDERED
 from gradconf.jacobian.verdict import Nonlinearity, Shown, Verdict
 
 # A kernel's path for sparse vectors may begin at a tenth. Multiples of this share pick the last
@@ -20,7 +20,6 @@ _SPARSE, _PERIOD = 1 / (11 + (1 + sqrt(5)) / 2), 4093
 _LEFT_BEHIND = -0.25  # by the one-hot piece, so that even a lone loss meets both signs
 _NUDGES = 4  # one in sixteen leaves the rounding of a lone product almost as it was
 _NUDGE = 2**-14  # of a vector: it changes every rounding, and little of a clipped result
-_SUMS = 16  # spacings by which the same terms differ when they are added up in another order
 
 
 def assembled(jacobian: Jacobian, columns: range, vector: Tensor) -> Tensor:
@@ -66,7 +65,7 @@ def disagreement(
         return None
     terms = sum((each.abs() for each in shares), start=whole.abs())
     excess = difference - sizes.tolerance.rtol * (terms + terms.square().mean().sqrt())
-    excess -= _SUMS * jacobian.differences.precision.roundoff * largest(terms)
+    excess -= REORDERED * jacobian.differences.precision.roundoff * largest(terms)
     if not (excess > 0).any():
         return None
     excess -= sizes.loosest_atol() * sqrt(count)
@@ -76,7 +75,7 @@ def disagreement(
         nudge = 1 + times * max(_NUDGE, 2 * jacobian.differences.precision.roundoff)
         again = jacobian.apply(vector * nudge).div_(nudge).narrow(0, start, len(whole))
         noise = max(noise, largest(again.sub_(whole).nan_to_num_(0, 0, 0)))
-    excess -= _SUMS * noise
+    excess -= REORDERED * noise
     worst = int(excess.argmax())
     if not excess[worst] > 0:
         return None

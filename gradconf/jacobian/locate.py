@@ -11,7 +11,7 @@ from gradconf.jacobian.judge import Judge
 from gradconf.jacobian.linearity import disagreement
 from gradconf.jacobian.modes import Jacobian, Probe
 from gradconf.jacobian.sizes import Sizes
-from gradconf.jacobian.tolerance import GROSS, Tolerance
+from gradconf.jacobian.tolerance import GROSS
 from gradconf.jacobian.verdict import Region, Shown, Verdict
 from gradconf.oracles.ladder import fixed_aim, measure, over_the_stairs
 from gradconf.oracles.line import Line
@@ -27,12 +27,12 @@ Gauge = Callable[[Tensor], tuple[float, float]]
 
 
 class Search:
-    def __init__(self, jacobian: Jacobian, tolerance: Tolerance, sizes: Sizes) -> None:
+    def __init__(self, jacobian: Jacobian, sizes: Sizes) -> None:
         self._jacobian = jacobian
         self._differences = jacobian.differences
-        self._tolerance = tolerance
+        self._tolerance = sizes.tolerance
         self._sizes = sizes
-        self.judge = Judge(jacobian, tolerance, sizes)
+        self.judge = Judge(jacobian, sizes)
 
     def by_guessing(self, probe: Probe, rows: Tensor, line: Line) -> Verdict | None:
         """A wrong entry of a large Jacobian, if a few passes lead to one."""

@@ -1,15 +1,14 @@
-"""Autograd's Jacobian as each mode can reach it: reverse mode by rows, forward mode by columns."""
+"""Autograd's Jacobian as a mode can reach it, and how reverse mode does so by rows."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from math import ceil, hypot, inf, sqrt
 from typing import NamedTuple
 
-import torch
 from torch import Tensor
 
 from gradconf.function.draws import CLEAR, SPREAD, Draws, density
-from gradconf.function.modes import Forward, Reverse
+from gradconf.function.modes import Reverse
 from gradconf.function.once import once
 from gradconf.function.space import Space, largest
 from gradconf.jacobian.progress import with_progress
@@ -20,7 +19,7 @@ Apply = Callable[[Tensor], Tensor]
 
 # Rows share a backward pass if their errors are within a factor of 2**4. Under a thousandth of a
 # wrong entry all errors are alike.
-_BAND, _QUIET = 4, 1e-3
+_BAND, QUIET = 4, 1e-3
 _BLOCK_NOISE, _MOST_BLOCKS = 1 / 16, 8  # a wrong entry leaves a residual of 1/4 or more
 SUSPECT = 2  # times its noise, a residual starts a search. That is eight deviations.
 
@@ -188,7 +187,7 @@ class ByRows(Jacobian):
     def residuals(self, probe: Probe, usable: Tensor) -> Iterator[Residual]:
         __tracebackhide__ = True
         error = probe.estimate.error / probe.unit
-        bands = error.clamp(min=_QUIET).log2_().div_(_BAND).floor_().masked_fill_(~usable, inf)
+        bands = error.clamp(min=QUIET).log2_().div_(_BAND).floor_().masked_fill_(~usable, inf)
         while (lowest := float(bands.min())) < inf:
             band = (bands == lowest).nonzero()[:, 0]
             bands[band] = inf
@@ -249,88 +248,6 @@ class ByRows(Jacobian):
         __tracebackhide__ = True
         weights, gradient = self._reverse.first
         return weights, gradient if self.differences.left_out is None else self.apply(weights)
-
-
-class ByColumns(Jacobian):
-    """`guide` is reverse mode, once that has been found right."""
-
-    side, vector_name, product_name = "output", "the inputs' tangent", "tangent"
-
-    def __init__(self, forward: Forward, differences: Differences, guide: ByRows | None) -> None:
-        super().__init__(differences)
-        self._forward = forward
-        self._guide = guide
-        self._last: tuple[Tensor, Tensor] | None = None
-        self.source, self.target = self.subject.inputs, self.subject.outputs
-
-    def apply(self, vector: Tensor) -> Tensor:
-        __tracebackhide__ = True
-        return self._kept(self._forward.product(vector))
-
-    def between(self, weights: Tensor, direction: Tensor) -> Tensor:
-        return weights.dot(self.apply(direction))
-
-    def sample(self, columns: range) -> tuple[Tensor, Tensor]:
-        __tracebackhide__ = True
-        if self._last is None:
-            direction = Draws(self.source.device).direction(self.source, columns)
-            self._last = direction, self.apply(direction)
-        return self._last
-
-    def span(self, columns: range) -> range:
-        return columns
-
-    def tester(self, draws: Draws | None, emphasis: Tensor | None, apply: Apply) -> Tester:
-        def weighted(rows: Tensor) -> Tensor:
-            return rows if emphasis is None else rows * emphasis
-
-        def analytical(direction: Tensor) -> Tensor:
-            __tracebackhide__ = True
-            tangent = apply(direction)
-            self._last = self._last or (direction, tangent)
-            return weighted(tangent)
-
-        return Tester(analytical, weighted)
-
-    def residuals(self, probe: Probe, usable: Tensor) -> Iterator[Residual]:
-        __tracebackhide__ = True
-        slope, error = probe.estimate
-        sizes = self.apply(probe.direction).sub_(slope).div_(probe.unit).nan_to_num_(inf, inf, inf)
-        sizes, error = sizes.masked_fill_(~usable, 0), (error / probe.unit).masked_fill_(~usable, 0)
-        together = abs(float(probe.weights.dot(sizes)))
-        sizes.abs_()
-        # Each row has only its own few residuals for an error, and the worst of many is taken.
-        for row in ((sizes - 2 * SUSPECT * error).argmax(), sizes.argmax()):
-            yield Residual(row[None], float(sizes[row]), 2 * float(error[row]))
-        if together > SUSPECT * (noise := float(error.norm())):
-            yield Residual((sizes / (error + _QUIET)).argmax()[None], together, noise)
-
-    def along(self, row: int) -> Callable[[Tensor], float]:
-        return lambda direction: float(self.apply(direction)[row])
-
-    def entries(self, rows: range, columns: range) -> Tensor:
-        __tracebackhide__ = True
-        found = self.subject.value.new_empty((len(rows), len(columns)))
-        for column in with_progress(columns, "forward passes"):
-            entries = self.apply(self.source.unit(column)).narrow(0, rows.start, len(rows))
-            found.select(1, column - columns.start).copy_(entries)
-        return found
-
-    def times(self, matrix: Tensor, vector: Tensor, columns: range) -> tuple[Tensor, range]:
-        return matrix @ vector[columns.start : columns.stop], range(self.target.size)
-
-    def modulus(self, block: Tensor, rows: Tensor, width: int) -> Tensor:
-        if not self.target.is_complex:
-            return block.abs()
-        shift = self.target.partners(rows) - rows
-        partners = torch.arange(len(rows), device=rows.device) + shift
-        return block.hypot(block[partners].masked_fill(shift[:, None] == 0, 0))
-
-    def cells(self, row: int, column: int) -> list[tuple[int, int]]:
-        return [(each, column) for each in self.target.place(row).positions]
-
-    def by_rows(self) -> ByRows | None:
-        return self._guide
 
 
 def _dot(gradient: Tensor, direction: Tensor) -> Tensor:

@@ -167,7 +167,9 @@ class QuickProbes:
             self.is_linear |= in_pieces and is_fair
             if evidence.is_enough:
                 return True
-            self._is_rounding = not is_fair and steps.is_rounding(probe, residual * units.least)
+            self._is_rounding = not is_fair and steps.forecast.is_rounding(
+                probe, residual * units.least
+            )
             self.met_kinks |= residual > 1 and probe.is_kink(residual * units.least)
             if not is_fair and (number + 1 >= budget or self._jumps(probe, residual, units)):
                 return False

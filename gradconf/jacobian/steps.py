@@ -1,26 +1,19 @@
-"""Choosing each probe's step from what the probes before it have shown.
-
-Rounding falls with the reach, and the error from curvature grows with its square or fourth power.
-Each residual tells the size of one of them, and the next step is the cheapest for both.
-"""
+"""Choosing each probe's step from what the probes before it have shown."""
 
 from collections.abc import Iterator
-from math import floor, hypot, inf, log2, sqrt
-from statistics import median_high
+from math import floor, inf, log2
 
-from gradconf.function.space import largest
 from gradconf.jacobian.bound import FAIR, GOOD, HOPELESS, MOST_PROBES, Evidence, Odds
 from gradconf.jacobian.difference import Difference, Step
-from gradconf.oracles.differences import Differences, noise_gain
+from gradconf.jacobian.forecast import Forecast
+from gradconf.oracles.differences import Differences
 
 _STRIDE = 16  # between reaches: rounding and the number of kinks crossed change as much
 _BLURRED = 0.1  # a chance at which probes that narrow past kinks take longer than ladders
 _NARROWEST = 2.0**-25  # below it, the rounding of a value of one is too much for the bound
 _WIDEST = 2.0**-5  # above it, the curvature of a function of size one is
-_CANCELLATION = 1e4  # the most by which a function's inner terms are taken to exceed its values
-_LONG_SUM = 16  # times the rounding of its result, that of a sum of some thousand terms
-_USUAL_ERROR = 1 / 8  # of the spacing of a value
-_MISJUDGED = {2: 64, 4: 4}  # by which the error from curvature may exceed its estimate
+_UNLUCKY = 2  # times a typical residual, the worst of a few, which is the one that counts
+_SECOND_TURN = 3  # probes that the inputs without room for a step usually take
 # Spoiled probes. Each multiplies the chance that the bound must beat by about their number.
 _MOST_SPOILED = 4
 _COARSEST_GRAIN = 2.0**-7  # of a direction; with it, four probes still meet the bound
@@ -38,11 +31,10 @@ class Steps:
         """The steps that come `after` others are for the inputs that may go only to one side."""
         self._differences = differences
         self._chance = odds.chance
-        self._is_exact = self._is_measured = False
+        self._is_exact = False
         self._limit = differences.eps or _WIDEST
         self._may_look_again = after is None
-        self._noise: list[float] = []  # residuals from rounding, at a reach and a gain of one
-        self._curvature: dict[int, list[float]] = {2: [], 4: []}  # the same for each order
+        self.forecast = Forecast(differences)
         if after is not None:
             # From one side rounding counts ten times more, but few inputs add little curvature.
             order, reach, _ = after.next
@@ -76,11 +68,6 @@ class Steps:
         has_room = self.next.reach <= probe.step.reach or not self._is_cramped(self.next)
         return self.next if has_room else None
 
-    def is_rounding(self, probe: Difference, residual: float) -> bool:
-        """Whether a residual, which is not in units here, is as small as this step allows."""
-        moved = probe.moved / len(probe.slope)
-        return residual <= _LONG_SUM * self._rounding(probe.step) * sqrt(moved)
-
     def learn(self, probe: Difference, residual: float, fault: float) -> bool:
         """Choose the next step. Returns whether there is hope."""
         chance, seen, self.next = self._chance(residual), self._residuals, probe.step
@@ -92,7 +79,7 @@ class Steps:
         hopeless = sum(self._chance(each) >= HOPELESS for each in seen)
         if sum(each >= 1 for each in seen) > _MOST_SPOILED or hopeless > 2 * _MOST_SPOILED:
             return False
-        if self._is_explained(probe, residual * fault):
+        if not self._is_exact and self.forecast.explains(probe, residual * fault):
             costs = {each: self._cost(each, chance, fault) for each in self._candidates(probe.step)}
             self.next = min(costs, key=costs.__getitem__)
             return costs[self.next][0] < inf or (chance < HOPELESS and len(seen) < _MOST_SPOILED)
@@ -103,43 +90,6 @@ class Steps:
             return True
         return chance < HOPELESS
 
-    def _is_explained(self, probe: Difference, residual: float) -> bool:
-        """Note the rounding and the curvature in a probe, unless it shows something else."""
-        if self._is_exact or not residual < inf:
-            return False
-        (order, reach, _), errors = probe.step, probe.truncations()
-        is_curved = probe.is_curved(residual)
-        if is_curved and residual <= _MISJUDGED[order] * errors[order]:
-            is_noise = order == 2 and self.is_rounding(probe, residual)
-        else:
-            # Terms that cancel in a value still show in its slope along a direction of length one.
-            steepness = largest(probe.slope) / (largest(probe.direction) or 1)
-            unseen = self._differences.own.roundoff * steepness / reach
-            is_noise = residual <= _CANCELLATION * (self._rounding(probe.step) + unseen)
-            if not (is_noise or (is_curved and order == 2)):
-                return False
-        if is_noise:
-            self._noise.append(residual * reach / noise_gain(probe.step.nodes))
-        if order == 2 and not is_noise:  # the residual tells more than the estimates
-            errors = {2: residual, 4: errors[4] * (residual / (errors[2] or inf)) ** 2}
-        elif order == 2 and errors[2] > _MISJUDGED[2] * residual:
-            errors = {2: 0.0, 4: 0.0}  # as in a product, which bends and has no third term
-        # What a fourth order or a residual has shown replaces what was only estimated.
-        is_measured = order == 4 or not is_noise
-        if is_measured or not self._is_measured:
-            for each, error in errors.items():
-                known = self._curvature[each][-2:] if self._is_measured else []
-                self._curvature[each] = [*known, error / reach**each]
-            self._is_measured = is_measured
-        return True
-
-    def _expected(self, step: Step) -> float:
-        order, reach, _ = step
-        rounding = self._rounding(step) * _USUAL_ERROR
-        if self._noise:
-            rounding = median_high(self._noise) * noise_gain(step.nodes) / reach
-        return hypot(rounding, median_high(self._curvature[order]) * reach**order)
-
     def _candidates(self, step: Step) -> Iterator[Step]:
         """The best reach of each order, and the best for which all inputs have room."""
         yield step
@@ -147,15 +97,15 @@ class Steps:
         for order, least in (2, min(step.reach, self._differences.first_reach)), (4, _NARROWEST):
             count = max(0, floor(log2(self._limit / least))) + 1
             steps = [Step(order, self._limit / 2**n, step.is_one_sided) for n in range(count)]
-            yield (best := min(steps, key=self._expected))
+            yield (best := min(steps, key=self.forecast.residual))
             if self._is_cramped(best):
                 yield next((each for each in steps if not self._is_cramped(each)), best)
 
     def _cost(self, step: Step, latest: float, fault: float) -> tuple[float, float]:
-        """The passes that a proof still takes, at the worst of a few residuals."""
-        chance = self._chance(2 * self._expected(step) / fault)
+        """The passes that a proof still takes, and the chance of each probe."""
+        chance = self._chance(_UNLUCKY * self.forecast.residual(step) / fault)
         probes = self._evidence.wanting(latest, chance, MOST_PROBES)
-        second_turn = 3 * self._is_cramped(step)
+        second_turn = _SECOND_TURN * self._is_cramped(step)
         return (probes + second_turn) * (step.order + 1), chance
 
     def _is_cramped(self, step: Step) -> bool:
@@ -164,7 +114,7 @@ class Steps:
 
     def _past_kinks(self, probe: Difference, fault: float) -> Step | None:
         step, first = probe.step, self._differences.first_reach
-        if step.reach > first * _STRIDE or (step.reach > first and not self._fair):
+        if step.reach > first:
             return step._replace(order=2, reach=first)
         if kinks := probe.kinks_if_exact(fault):
             self._is_exact = True
@@ -180,9 +130,4 @@ class Steps:
         return max(reach * _STRIDE, min(reach * _STRIDE**2, room))
 
     def _chance_of_rounding(self, step: Step, fault: float) -> float:
-        return self._chance(self._rounding(step) * _USUAL_ERROR / fault)
-
-    def _rounding(self, step: Step) -> float:
-        differences = self._differences
-        spacing = differences.own.roundoff * differences.magnitude
-        return spacing * noise_gain(step.nodes) * sqrt(2) / step.reach
+        return self._chance(self.forecast.usual_rounding(step) / fault)

@@ -19,6 +19,7 @@ UNFELT = 1e-9  # of an output's value: a derivative that is less has saturated, 
 RESOLVED = 0.005  # the most relative noise behind a pass; it keeps a fault of 5% ten errors away
 # In spacings of its largest terms, the rounding of a gradient. A million terms give so much.
 OWN_ROUNDING = 1000
+REORDERED = 16  # spacings by which autograd's sums change with the order of their terms
 RESIDUE = 10 * OWN_ROUNDING  # the same where they cancel, so that their size is only a guess
 
 

@@ -50,7 +50,7 @@ def test_a_large_float32_loss_whose_small_input_stays_under_the_noise_is_soon_un
 @catches(
     "probes of single inputs off",
     "blocks of rows off",
-    "quick.MOST_PROBES up",
+    "bound.MOST_PROBES up",
     "blocks._MOST_PROBES up",
     "blocks._MOST_PROBES down",
     "blocks._PIECES up",
@@ -66,13 +66,13 @@ def test_a_few_approximate_entries_cost_a_long_output_no_sweep():
     "probes off",
     "precision.float64.first_reach down",
     "bound.GOOD down",
-    "quick.MOST_PROBES down",
+    "bound.MOST_PROBES down",
     "quick._SECOND_TURN up",
     "steps._STRIDE down",
-    "steps._USUAL_ERROR up",
+    "forecast._USUAL_ERROR up",
     "tolerance.SCALED down",
     "bound.GOOD up",
-    "steps._USUAL_ERROR down",
+    "forecast._USUAL_ERROR down",
 )
 def test_everyday_functions_take_a_few_probes():
     func, x = lambda x: x.relu().sum(), leaf(3000)
@@ -92,7 +92,7 @@ def test_everyday_functions_take_a_few_probes():
     "steps._NARROWEST up",
     "steps._COARSEST_GRAIN down",
     "steps._NARROWEST down",
-    "steps._FEW_ROUNDED down",
+    "difference._FEW_ROUNDED down",
     "ladder._CLEAR_IF_STRAIGHT down",
 )
 def test_a_sort_of_close_values_is_probed_between_its_kinks():
@@ -167,7 +167,7 @@ def test_a_constant_function_passes_soon():
 
 
 @catches(
-    "modes._QUIET up",
+    "modes.QUIET up",
     "modes._BLOCK_NOISE up",
     "modes._MOST_BLOCKS up",
     "modes._MOST_BLOCKS down",
@@ -210,13 +210,11 @@ def test_a_gradient_within_rtol_is_proven_by_probes():
 
 
 @catches(
-    "steps._LONG_SUM up",
+    "forecast._LONG_SUM up",
     "steps._MOST_SPOILED down",
     "comparison._ONE_PROBE up",
-    "steps._CANCELLATION up",
-    "steps._SHORT_STRIDE up",
-    "steps._SHORT_STRIDE down",
-    "steps._CANCELLATION down",
+    "forecast._CANCELLATION up",
+    "forecast._CANCELLATION down",
 )
 def test_probes_find_the_step_that_suits_the_curvature():
     assert outcome(lambda x: (6 * x).sin() + 3, leaf(400), atol=1e-8, evaluations=220) == "pass"
@@ -263,7 +261,7 @@ def test_a_wrong_entry_of_a_small_function_is_found_soon():
     assert outcome(func, x, evaluations=210) == "wrong_gradient"
 
 
-@catches("linearity._NUDGE up", "linearity._SUMS up")
+@catches("linearity._NUDGE up", "tolerance.REORDERED up")
 def test_mild_clipping_of_the_gradient_is_found():
     func, x = backward_through(lambda g: g / (g.norm() / 3).clamp(min=1)), leaf(20)
     assert outcome(func, x) == "wrong_gradient"
@@ -330,7 +328,7 @@ def test_outputs_of_unlike_sizes_take_a_few_probes():
     assert outcome(*beside(lambda a: 1e-4 * a.sin() + 1e-2, 4e-7), evaluations=13) == "pass"
 
 
-@catches("careful._NEGLIGIBLE down", "careful._SUMS down", "careful._APPROXIMATION down")
+@catches("careful._NEGLIGIBLE down", "tolerance.REORDERED down", "careful._APPROXIMATION down")
 def test_rounding_in_a_backward_pass_starts_no_long_search():
     func, x = only_narrow(backward_through(lambda g: (g + 1e3) - 1e3)), single(30)
     assert outcome(func, x, evaluations=70) == "pass"
@@ -393,7 +391,7 @@ def test_a_rounded_row_hides_no_wrong_one():
     assert outcome(func, leaf(1)) == "wrong_gradient"
 
 
-@catches("modes._QUIET down", "careful._NEGLIGIBLE up", "careful._SHARP up")
+@catches("modes.QUIET down", "careful._NEGLIGIBLE up", "careful._SHARP up")
 def test_one_wrong_entry_among_thousands_is_found_without_a_sweep():
     func, x = off_by(-1, lambda x: x.softmax(0), -1), around(3, 1, 3000)
     assert outcome(func, x, max_jacobian_entries=0) == "wrong_gradient"

@@ -60,7 +60,7 @@ def softmax_kernel(share):
 @pytest.mark.parametrize("shape", [(3, 100), (64, 1000)])
 @pytest.mark.parametrize(("share", "expected"), [(1, "pass"), (0, "wrong_gradient")])
 def test_a_float32_kernel_is_decided_with_float64_inputs(shape, share, expected):
-    assert outcome(softmax_kernel(share), leaf(*shape), evaluations=200) == expected
+    assert outcome(softmax_kernel(share), leaf(*shape), evaluations=300) == expected
 
 
 def test_a_float32_loss_that_stands_still_at_small_steps_needs_its_gradient():

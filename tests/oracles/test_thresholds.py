@@ -35,7 +35,7 @@ from tests.scenarios import (
     "precision.float32.aim down",
     "precision.float32.aim up",
     "modes._BLOCK_NOISE down",
-    "careful._SUMS up",
+    "tolerance.REORDERED up",
     "precision.float32.grid down",
 )
 def test_smooth_float32_functions_take_few_steps():
