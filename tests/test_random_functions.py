@@ -14,8 +14,9 @@ def test_no_fault_passes_and_no_right_gradient_is_accused():
     assert counts["right: pass"] > 180
 
 
-def test_a_fault_in_a_nearly_constant_float32_function_does_not_pass():
-    assert Case.draw(10829).verdict(faulty=True) != "pass"
+@pytest.mark.parametrize("seed", [10829, 301076, 310796])
+def test_a_fault_in_a_nearly_constant_float32_function_does_not_pass(seed):
+    assert Case.draw(seed).verdict(faulty=True) != "pass"
 
 
 @pytest.mark.parametrize(
@@ -37,6 +38,7 @@ def test_a_fault_in_a_nearly_constant_float32_function_does_not_pass():
         47716,
         49666,
         56188,
+        312388,
     ],
 )
 def test_rounding_in_a_weak_or_constant_output_is_not_accused(seed):

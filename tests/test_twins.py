@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from gradconf import gradcheck, gradgradcheck
+from gradconf import gradcheck, gradgradcheck, report
 from tests import kernels
 from tests.functions import (
     backward_through,
@@ -379,6 +379,19 @@ def test_random_draws_are_shared(dtype):
     x = narrow(60, dtype=dtype)
     assert gradcheck(noisy, x) and gradcheck(noisy, x, reference=noisy)
     assert failure_of(noisy, x, reference=F.dropout).cause == "nondeterministic"
+
+
+@each([BF16, torch.float32])
+@pytest.mark.parametrize("drawn", [torch.float32, torch.float64])
+def test_a_draw_keeps_the_dtype_that_the_function_chose(dtype, drawn):
+    def projected(x, factor=1):
+        weights = torch.randn(60, dtype=drawn) + torch.rand_like(x.to(drawn))
+        return scaled_gradient(x, factor) * weights.to(x.dtype) * torch.rand(60, dtype=x.dtype)
+
+    x = narrow(60, dtype=dtype)
+    assert gradcheck(projected, x, reference=projected)
+    assert report(projected, x)["backward_ad"].route == "a wider dtype"
+    assert failure_of(lambda x: projected(x, 1.2), x).cause == "wrong_gradient"
 
 
 @pytest.mark.parametrize("with_reference", [True, False])

@@ -1,7 +1,7 @@
 """Running a function in another arithmetic: with more digits, or with its roundings dealt anew."""
 
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from functools import cache
 from math import inf
@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
-from torch.utils._python_dispatch import TorchDispatchMode
 
+from gradconf.function.dispatch import DispatchMode
 from gradconf.function.effort import RunawayError
 from gradconf.function.space import is_strided, is_wrapper
 
@@ -20,8 +20,9 @@ HALVES = (torch.float16, torch.bfloat16)
 DOUBLES = (torch.float64, torch.complex128)
 # Types of eight bits are left out: a cast to one is a quantisation that the function means.
 _WIDENED = (*HALVES, torch.float32, torch.complex32, torch.complex64)
-# Samplers that take their dtype from a tensor, and draw other numbers in another dtype.
-_SAMPLERS = frozenset(("rand_like", "randn_like", "uniform_", "normal_", "exponential_"))
+# They draw other numbers in another dtype. The first kind takes it from a tensor.
+_FILLERS = frozenset(("rand_like", "randn_like", "uniform_", "normal_", "exponential_"))
+_SAMPLERS = _FILLERS | {"rand", "randn"}
 _CONTAINERS = (list, tuple, dict)
 _DOUBLE_BITS = 53
 CHUNK = 2**16  # elements that stay in the cache; a temporary of millions costs page faults too
@@ -94,26 +95,41 @@ class Grid(NamedTuple):
         return nearest.where(values.abs() >= self.tiny, (values / spacing).round_().mul_(spacing))
 
 
-class Widening(TorchDispatchMode):
+class Sampling(DispatchMode):
+    """Lists the dtype of each random draw."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.dtypes: list[torch.dtype] = []
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        if _read(func).name in _SAMPLERS:
+            self.dtypes.append(result.dtype)
+        return result
+
+
+class Widening(DispatchMode):
     """Every operation computes in `wide`, whatever a cast, autocast or a captured weight says.
 
-    `own` is the dtype that the function was given. With a `grid`, every result is rounded to it.
-    With `operators`, torch's own compute in that dtype, unseen by the function.
+    Random numbers are drawn in the dtypes of `sampled`, in turn. With a `grid`, every result is
+    rounded to it. With `operators`, torch's own compute in that dtype, unseen by the function.
     """
 
     count = 0  # of the operations so far
+    draws = 0
     most = inf
 
     def __init__(
-        self, wide: torch.dtype, own: torch.dtype, grid: Grid | None, operators: torch.dtype | None
+        self,
+        wide: torch.dtype,
+        sampled: Sequence[torch.dtype],
+        grid: Grid | None,
+        operators: torch.dtype | None,
     ) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
-        self._wide, self._own, self._grid, self._operators = wide, own, grid, operators
+        super().__init__()
+        self._wide, self._sampled, self._grid, self._operators = wide, sampled, grid, operators
         self._wider = _wider(wide)
-
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False  # or the first operation would import the compiler, which takes seconds
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         self.count += 1
@@ -122,11 +138,14 @@ class Widening(TorchDispatchMode):
         kwargs, (name, is_view, writes, positions, names) = kwargs or {}, _read(func)
         if is_view or (name == "_to_copy" and _is_autograds(sys._getframe(1))):
             return func(*args, **kwargs)  # autograd insists on a captured leaf's own dtype
-        if name in _SAMPLERS and args[0].dtype == self._wide:
-            drawn = func(args[0].to(self._own.to_real()), *args[1:], **kwargs)
-            return args[0].copy_(drawn) if name.endswith("_") else self._widen(drawn)
-        if name in ("rand", "randn") and kwargs.get("dtype") is torch.float64 is self._wide:
-            kwargs = kwargs | {"dtype": self._own.to_real()}  # it was most likely an input's
+        if name in _SAMPLERS:
+            own = self._sampled[min(self.draws, len(self._sampled) - 1)].to_real()
+            self.draws += 1
+            if name in _FILLERS and args[0].dtype == self._wide:
+                drawn = func(args[0].to(own), *args[1:], **kwargs)
+                return args[0].copy_(drawn) if name.endswith("_") else self._widen(drawn)
+            if kwargs.get("dtype") is self._wide:
+                kwargs = kwargs | {"dtype": own}
         args = [each if n in positions else self._widen(each) for n, each in enumerate(args)]
         if kwargs:
             kwargs = {k: each if k in names else self._widen(each) for k, each in kwargs.items()}

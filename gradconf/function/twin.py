@@ -9,7 +9,8 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 from gradconf.function import tree
-from gradconf.function.arithmetic import Grid, Substituting, Widening, widened
+from gradconf.function.arithmetic import Grid, Sampling, Substituting, Widening, widened
+from gradconf.function.attempts import attempt
 from gradconf.function.binding import Binding
 from gradconf.function.draws import GRAIN, Draws
 from gradconf.function.effort import most_after
@@ -70,6 +71,7 @@ class TwinBinding(Binding):
         self._original, self._func = original, func
         self._usual_operations = 0  # of a pass without further rounding
         self._may_hold_originals = True  # as a closure does; the first call tells
+        self._sampled: list[torch.dtype] | None = None  # of its draws at the user's own tensors
         self._partners = partners_in(func, source)
         self._zero = torch.zeros((), dtype=torch.float16, device="cpu", requires_grad=True)
         # The function itself keeps its layouts, on which it may branch or rely.
@@ -103,17 +105,17 @@ class TwinBinding(Binding):
             return super().gradients(*arguments, **options)
 
     @contextmanager
-    def _arithmetic(self) -> Iterator[None]:
+    def _arithmetic(self) -> Iterator[Widening | None]:
         """A loop that waits for the last digits of float64 would never end on a coarser grid."""
         if self.wide is None:
-            yield
+            yield None
             return
         grid = None if self.grid and self.grid.side else self.grid
-        mode = Widening(self.wide, self._original.dtype, grid, self.operators)
+        mode = Widening(self.wide, self._sampled or [self._original.dtype], grid, self.operators)
         if grid or self.operators:
             mode.most = most_after(self._usual_operations)
         with mode:
-            yield
+            yield mode
         if not (grid or self.operators):
             self._usual_operations = max(self._usual_operations, mode.count)
 
@@ -134,18 +136,32 @@ class TwinBinding(Binding):
             self._may_hold_originals = self.reached is not None or mode.was_needed
             return found
 
-        usual, source.func = source.func, func
-        try:
-            with swapped([(e, tensors[n]) for n, e in self._partners.items()]), self._arithmetic():
-                result = source.call(tensors)
-        finally:
-            source.func = usual
+        with (
+            swapped([(e, tensors[n]) for n, e in self._partners.items()]),
+            self._arithmetic() as mode,
+        ):
+            result = self._through_the_source(func, tensors)
+        if mode and mode.draws and self._sampled is None:
+            with Sampling() as sampling:  # a wide dtype may be an input's, or the function's choice
+                attempt(self._through_the_source, self._func, source.tensors)
+            source.restore()
+            self._sampled = sampling.dtypes
+            return self._as_the_original(*given)
         if self.reached is None:
             strided = [slot for slot in self.variables if slot not in self.forms]
             if self.wide and source.reached_directly(result, strided):
                 raise ValueError("a custom Function gets a checked tensor through a closure")
             self.reached = self.reached_directly(result, strided)
         return self._aligned(result)
+
+    def _through_the_source(self, func: Callable[..., Any], tensors: Sequence[Tensor]) -> Any:
+        __tracebackhide__ = True
+        source = self._original.binding
+        usual, source.func = source.func, func
+        try:
+            return source.call(tensors)
+        finally:
+            source.func = usual
 
     def _on_the_grid(self, tensor: Tensor) -> Tensor:
         if self.grid is None or not is_strided(tensor):

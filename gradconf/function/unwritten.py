@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from gradconf.failure import element
 from gradconf.function.attempts import attempt
+from gradconf.function.dispatch import DispatchMode
 from gradconf.function.repeats import distances, finite_size, rounding_share
 from gradconf.function.space import is_strided
 from gradconf.function.subject import Subject
@@ -98,7 +98,7 @@ def _poisoned(subject: Subject, weights: Tensor | None) -> Vectors:
 
 
 def _zeroed(subject: Subject, weights: Tensor | None) -> Vectors:
-    with filling(fill=False), _Zeroing():  # type: ignore[no-untyped-call]
+    with filling(fill=False), _Zeroing():
         return _run(subject, weights)
 
 
@@ -133,12 +133,8 @@ def filling(*, fill: bool = True) -> Iterator[None]:
             set_fill(filled)
 
 
-class _Zeroing(TorchDispatchMode):
+class _Zeroing(DispatchMode):
     """Memory as it comes may hold NaN already, left there by the other run."""
-
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False  # which would import it
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **kwargs or {})

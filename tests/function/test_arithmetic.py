@@ -23,7 +23,7 @@ GRID = Grid(8, 1.3)
 def test_every_layout_is_rounded(convert):
     values = torch.linspace(1.01, 2, 12, dtype=torch.float64).view(3, 4)
     given = convert(values.clone())
-    with Widening(torch.float64, BF16, GRID, None):
+    with Widening(torch.float64, [BF16], GRID, None):
         result = given * 1.1
     assert torch.equal(result.values().flatten(), GRID.rounded(values * 1.1).flatten())
     assert torch.equal(given.values().flatten(), values.flatten())
@@ -65,6 +65,6 @@ def test_a_small_input_is_not_searched_for_ties():
 @pytest.mark.filterwarnings("ignore:Sparse CSR")
 def test_an_operator_in_another_dtype_still_saves_what_its_backward_reads():
     matrix, x = torch.eye(3, dtype=torch.float64).to_sparse_csr(), narrow(3, 2, dtype=torch.float64)
-    with Widening(torch.float64, BF16, None, BF16):
+    with Widening(torch.float64, [BF16], None, BF16):
         _, chosen = torch.ops.aten._sparse_mm_reduce_impl(matrix, x, "amax")
     assert chosen.shape == (3, 2)

@@ -101,6 +101,7 @@ def test_a_sort_of_close_values_is_probed_between_its_kinks():
     assert outcome(sort, around(3e3, 1, 10_000), evaluations=30) == "pass"
     assert outcome(sort, around(3, 1e-3, 10_000), evaluations=40) == "pass"
     assert outcome(sort, leaf(100_000), evaluations=40) == "pass"
+    assert outcome(sort, leaf(30_000, seed=1), evaluations=12) == "pass"
 
 
 @catches(
@@ -423,6 +424,7 @@ def test_a_fault_that_is_faint_in_float32_is_found():
     assert outcome(func, (single(2000), single(3))) == "wrong_gradient"
     func, x = only_narrow(off_by(1.1, lambda x: x.softmax(0) + 10, -1)), single(200, seed=3)
     assert outcome(func, x) == "wrong_gradient"
+    assert outcome(func, single(200, seed=1)) == "wrong_gradient"
 
 
 @catches("comparison._HEADROOM down")
@@ -492,3 +494,52 @@ def test_the_size_of_the_entries_is_measured_only_roughly():
 def test_kinks_spare_an_input_near_an_edge_its_own_turn():
     func, inputs = lambda x, b: sawtooth(x + b, 1e4), (leaf(3000), leaf_of([1e-3]))
     assert outcome(func, inputs, max_jacobian_entries=0, evaluations=180) == "pass"
+
+
+@catches("steps._BLURRED down", "forecast._LONG_SUM down", "steps._UNLUCKY up")
+def test_a_small_network_is_probed_between_its_kinks():
+    assert outcome(*WORKLOADS["pooling_network"](3000), evaluations=30) == "pass"
+    assert outcome(*WORKLOADS["relu_network"](30_000), evaluations=30) == "pass"
+
+
+@catches(
+    "forecast._LONG_SUM up",
+    "forecast._MISJUDGED_SECOND up",
+    "forecast._MISJUDGED_SECOND down",
+    "steps._SECOND_TURN down",
+)
+def test_rounding_is_told_from_curvature():
+    assert outcome(lambda x: x.sin() + 1e4, leaf(300, seed=2), evaluations=22) == "pass"
+    assert outcome(lambda x: x.sin() + 1e3 - 1e3, leaf(3000), evaluations=17) == "pass"
+
+
+@catches(
+    "steps._WIDEST down",
+    "steps._SECOND_TURN up",
+    "steps._UNLUCKY down",
+    "difference._APART up",
+    "difference._STEEPENING down",
+    "forecast._MISJUDGED_FOURTH down",
+)
+def test_a_tight_tolerance_gets_the_step_at_which_both_errors_balance():
+    tight = {"atol": 1e-8, "max_jacobian_entries": 0}
+    assert outcome(lambda x: x @ x, leaf(60, 60, seed=1), **tight, evaluations=12) == "pass"
+    assert outcome(torch.tanh, leaf(30_000, seed=1), **tight, evaluations=30) == "pass"
+    assert outcome(torch.tanh, leaf(30_000, seed=2), **tight, evaluations=35) == "pass"
+    assert outcome(lambda x: (2 * x).exp(), leaf(300, seed=1), **tight, evaluations=90) == "pass"
+    func, x = lambda x: (6 * x).sin() + 3, leaf(400, seed=2)
+    assert outcome(func, x, **tight, evaluations=60) == "pass"
+
+
+@catches("linearity._LEFT_BEHIND up")
+def test_only_strict_tries_a_grad_output_beyond_one():
+    func = backward_through(lambda g: g.clamp(-2, 2))
+    assert outcome(func, leaf(30)) == "pass"
+    assert outcome(func, leaf(30), check_linearity=True) == "wrong_gradient"
+
+
+@catches("dense._MOST_TERMS up", "dense._MOST_TERMS down")
+def test_float32_takes_one_turn_unless_its_rows_are_long_sums():
+    assert outcome(only_narrow(lambda x: x.sin().sum(1)), single(30, 8), evaluations=25) == "pass"
+    func = only_narrow(off_by(0, lambda x: x.relu().mean(), slice(2900, None)))
+    assert outcome(func, single(3000, seed=1), evaluations=160) == "wrong_gradient"
