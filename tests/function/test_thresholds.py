@@ -71,7 +71,7 @@ def test_a_float32_check_of_a_thousand_elements_seldom_waits_for_the_device():
     with stand_in() as traffic:
         x = leaf(1000, dtype=torch.float32, device=DEVICE)
         assert outcome(only_narrow(torch.sin), x) == "pass"
-    assert traffic["synchronisations"] < 120
+    assert traffic["synchronisations"] < 50
 
 
 @catches("undefined_grad._LARGE up")

@@ -102,6 +102,7 @@ def test_a_sort_of_close_values_is_probed_between_its_kinks():
     assert outcome(sort, around(3, 1e-3, 10_000), evaluations=40) == "pass"
     assert outcome(sort, leaf(100_000), evaluations=40) == "pass"
     assert outcome(sort, leaf(30_000, seed=1), evaluations=12) == "pass"
+    assert outcome(sort, around(0, 1e-2, 1000, seed=1), evaluations=20) == "pass"
 
 
 @catches(
