@@ -138,6 +138,7 @@ def _nonlinear(found: Nonlinearity, jacobian: Jacobian) -> CheckFailed:
 
 def _kink(entry: Entry, subject: Subject) -> CheckFailed:
     of, wrt, fields = _describe(entry, subject)
+    is_tie = abs(_number(entry.left) - _number(entry.right)) <= entry.allowed
     return failure(
         "kink",
         f"{of} is not differentiable at {wrt} = {float(subject.point[entry.cells[0][1]]):.6g}",
@@ -145,6 +146,7 @@ def _kink(entry: Entry, subject: Subject) -> CheckFailed:
         f"slope from the right  {_number(entry.right):.6g}",
         f"autograd              {fields['analytical']:.6g}",
         _refusal(subject),
+        "The slope changes at once when other inputs move too, as in a tie." * is_tie,
         "This says nothing about the gradient. Move the input away from this point.",
         **fields,
     )

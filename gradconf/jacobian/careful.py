@@ -12,7 +12,7 @@ from gradconf.jacobian.locate import Search
 from gradconf.jacobian.modes import SUSPECT, Jacobian, Probe, Residual
 from gradconf.jacobian.sizes import value_of
 from gradconf.jacobian.tolerance import FAINT, REORDERED, RESOLVED, Size, Tolerance, typical_entry
-from gradconf.jacobian.verdict import Verdict
+from gradconf.jacobian.verdict import Shown, Verdict
 from gradconf.oracles.differences import for_rows
 from gradconf.oracles.line import Line
 from gradconf.oracles.precision import MARGIN
@@ -161,11 +161,13 @@ class CarefulProbes:
     def _last_look(self, one_sided: bool, unseen: Tensor, least: Tensor) -> None:
         """At rows that no direction has resolved. Updates their `least` errors."""
         __tracebackhide__ = True
-        line, estimate = self.measurements.get(one_sided, 0, None)
+        rounds = [self.measurements.get(one_sided, number, None) for number in range(ROUNDS)]
+        line, before = rounds[0][0], self.unexplained
         self._noisiest = self._noisiest or (int(least.masked_fill(~unseen, -1).argmax()), line)
         # Noise that keeps a row from passing may still let a gross fault show.
-        before = self.unexplained
-        self.compare(line, estimate, unseen & (estimate.error < inf))
+        for each, estimate in rounds:
+            if not self.found_a_bug:
+                self.compare(each, estimate, unseen & (estimate.error < inf))
         self.unexplained = before  # their errors may be too rough to hold a residual against them
         if not one_sided and not self.found_a_bug:
             estimate = self.measurements.clean_side(line, unseen)
@@ -228,7 +230,9 @@ class CarefulProbes:
         if isinstance(row, Verdict):
             self._note(row)
             return None
-        self._note(self._search.in_row(row, line, *map(float, probe.estimate.of(row))))
+        self._note(found := self._search.in_row(row, line, *map(float, probe.estimate.of(row))))
+        if found is not None and found.shown is Shown.IMPRECISE and not is_tolerable:
+            self.unexplained = True  # an entry that cannot be judged does not explain it
         return None if is_tolerable else row
 
     def _room(self, probe: Probe, rows: Tensor) -> float:

@@ -14,13 +14,14 @@ from gradconf.jacobian.modes import SUSPECT, Jacobian
 from gradconf.jacobian.tolerance import FAINT, GROSS, RESOLVED
 from gradconf.jacobian.verdict import Unresolved
 from gradconf.oracles.line import Line
-from gradconf.oracles.stencils import Estimate
+from gradconf.oracles.stencils import ONE_SIDE, Estimate
 
 # Where the groups part, relative to an input's typical gradient. In a cross-entropy over some
 # thousand classes these separate the tail of the softmax, its head, and the targets.
 _SIZES = (0, 1 / 256, 1 / 4, inf)
 _RESIDUE = 100  # spacings of the largest gradient: what is left where terms should cancel
 _UNDER_THE_NOISE = 16  # a slope's error is about as many times the noise in the values
+_HELD_BACK = 1 / 8  # of its step, an input shows its fault too faintly beside the others
 _KINKED = 16  # times its least error, a row has met a kink along this direction
 
 
@@ -75,20 +76,36 @@ class Groups:
         live = [number for number, size in sizes.items() if size > residue]
         # In float64 the faint entries of a loud row are owed a closer look than a share of it.
         is_blurred = self._differences.own.is_double or any(
-            SUSPECT * largest(errors) > GROSS * sizes[number] for number in live
+            SUSPECT * largest(errors) > GROSS * self._typical(gradient, number, sizes[number])
+            for number in live
         )
         if is_blurred or len(live) < len(sizes):
             for group in self._by_size(gradient, live, every=is_blurred):
-                self._compare(part, group * (1 if gradient is None else signs))
-                if self._probes.found_a_bug:
-                    return
+                for line in self._lines(group * (1 if gradient is None else signs)):
+                    self._compare(part, line)
+                    if self._probes.found_a_bug:
+                        return
         for number in live:
             if not SUSPECT * noise <= GROSS * strengths[number]:
-                share = self._share(part, self._compare(part, self._mask([number]) * signs))
+                line = next(self._lines(self._mask([number]) * signs))
+                share = self._share(part, self._compare(part, line))
                 if self._probes.found_a_bug:
                     return
                 if not share <= GROSS:
                     yield Unresolved(output, number, share)
+        # An input that autograd calls still must be seen to be so, beside what the others do.
+        signal = max((strengths[n] * self._inputs[n].size ** 0.5 for n in live), default=inf)
+        if (still := [n for n in sizes if n not in live]) and not noise <= GROSS * signal:
+            found = self._compare(part, next(self._lines(self._mask(still) * signs)))
+            if not (share := float(outputs.of(part, found.error).norm()) / signal) <= GROSS:
+                yield Unresolved(output, still[0], share)
+
+    def _typical(self, gradient: Tensor | None, input: int, size: float) -> float:
+        """An input's root mean square `size`, unless a few poles make that large."""
+        if gradient is None or size <= 1:
+            return size
+        own = self._subject.inputs.of(self._inputs[input], gradient)
+        return min(size, max(1, float(own[own != 0].abs_().median())))
 
     def _by_size(self, gradient: Tensor | None, live: list[int], every: bool) -> Iterator[Tensor]:
         """The inputs that autograd calls still, then the others by the size of their gradient."""
@@ -118,12 +135,20 @@ class Groups:
         tangent = self._subject.outputs.of(output, self._jacobian.apply(direction))
         return float(tangent.nan_to_num(0, 0, 0).norm())
 
-    def _compare(self, output: Part, signs: Tensor) -> Estimate:
+    def _lines(self, signs: Tensor) -> Iterator[Line]:
+        """Along these signs, and then for the inputs that an edge has held back, away from it."""
+        differences, room = self._differences, self._differences.room
+        lengths = self._draws.vector(len(signs)).abs() * room.scales
+        reach, wanted = differences.precision.widest_reach, lengths * signs
+        yield (line := Line.roomiest(differences, wanted, reach))
+        if (held := line.direction.abs() < _HELD_BACK * wanted.abs()).any():
+            away = room.fitted(room.to_one_side(lengths, held), reach, both_ways=False)
+            yield Line(differences, away, ONE_SIDE)
+
+    def _compare(self, output: Part, line: Line) -> Estimate:
         __tracebackhide__ = True
-        differences, outputs = self._differences, self._subject.outputs
+        outputs = self._subject.outputs
         self.were_moved = True
-        lengths = self._draws.vector(len(signs)).abs() * differences.room.scales
-        line = Line.roomiest(differences, lengths * signs, differences.precision.widest_reach)
         rows = outputs.zeros().bool()
         rows[output.start : output.stop] = True
         estimate = self._probes.measurements.along(line, None if rows.all() else rows)

@@ -19,7 +19,12 @@ from gradconf.oracles.ladder import (
     stair_width,
 )
 from gradconf.oracles.line import Line
-from gradconf.oracles.local_slopes import blurs_features, confirmed_over_stairs, is_handed_on
+from gradconf.oracles.local_slopes import (
+    blurs_features,
+    confirmed_over_stairs,
+    hangs_on_a_tie,
+    is_handed_on,
+)
 from gradconf.oracles.precision import MARGIN, TORCH_STEP
 from gradconf.oracles.stencils import BOTH_SIDES, ONE_SIDE, Estimate
 
@@ -70,6 +75,8 @@ class Hearing:
             wrong[row] &= ~doubt.may_be_a_stair(best)[row]
             if wrong[row].any() and self._is_blurred(best, row):
                 wrong[row], best.error[row] = False, inf
+            if wrong[row].any() and self._is_tied(best, row):
+                kink[row], wrong[row] = kink[row] | wrong[row], False
             if wrong[row].any():
                 width = self._stair_width(best, row)
                 if not width >= TORCH_STEP:
@@ -167,6 +174,13 @@ class Hearing:
         return blurs_features(line, rows, slope, claimed) or (
             has_faded and is_handed_on(line, claimed)
         )
+
+    def _is_tied(self, best: Estimate, row: int) -> bool:
+        __tracebackhide__ = True
+        distances = (self._doubt.analytical[row] - best.slope[row]).abs()
+        column, distance = self._doubt.columns[int(distances.argmax())], float(distances.max())
+        line, rows = self._line(column, 0), self._doubt.rows[row, None]
+        return distance < inf and hangs_on_a_tie(line, rows)
 
     def _breaks(self, side: int, slopes: Estimate, allowed: Tensor) -> Tensor:
         unresolved = ~(slopes.error <= allowed)

@@ -232,7 +232,7 @@ class QuickProbes:
     def _jumps(self, probe: Difference, residual: float, units: Units) -> bool:
         """A probe that met jumps may have met a staircase, whose slope the next one could miss."""
         __tracebackhide__ = True
-        is_wide = probe.step.reach > self._differences.first_reach
+        is_wide = probe.step.reach > self._steps.first
         if is_wide and probe.is_curved(residual * units.least):
             return False
         if self._has_jumps is None and residual > 1 and probe.bend > units.least:

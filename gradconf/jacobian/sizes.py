@@ -11,7 +11,7 @@ from gradconf.jacobian.tolerance import FAINT, OWN_ROUNDING, Size, Tolerance, ty
 from gradconf.oracles.differences import Differences, for_rows
 from gradconf.oracles.ladder import Aim, measure
 from gradconf.oracles.line import Line
-from gradconf.oracles.stencils import Estimate
+from gradconf.oracles.stencils import BOTH_SIDES, ONE_SIDE, Estimate
 
 _DOUBLE_ROUNDOFF = torch.finfo(torch.float64).eps
 _ROUGHLY = 0.01  # the relative error that is enough for a size
@@ -101,8 +101,23 @@ class Sizes:
             direction = self._draws.direction(differences.subject.inputs, columns)
             direction = direction * differences.room.scales
             line = Line.roomiest(differences, direction, differences.precision.dense_reach)
-            self.learn(columns, line, measure(line, aiming(differences, _ROUGHLY)).estimate)
+            aim = aiming(differences, _ROUGHLY)
+            found = measure(line, aim).estimate
+            if line.stencil is BOTH_SIDES and self._is_hidden(found):
+                line = Line(differences, line.direction, ONE_SIDE)
+                found = found.or_better(measure(line, aim).estimate)
+            self.learn(columns, line, found)
         return list(map(max, zip(*self._known[columns], strict=True)))
+
+    def _is_hidden(self, estimate: Estimate) -> bool:
+        """Whether more than rounding blurs all slopes of an output, as a kink at the point does."""
+        differences, outputs = self._differences, self._differences.subject.outputs
+        clear, reach = clear_slopes(differences, estimate), differences.precision.dense_reach
+        is_rough = estimate.error * reach > OWN_ROUNDING * differences.largest_spacing
+        return any(
+            outputs.of(part, is_rough).any() and not outputs.of(part, clear).any()
+            for part in outputs.parts
+        )
 
 
 def value_of(differences: Differences, output: int) -> float:

@@ -33,6 +33,8 @@ class Steps:
         self._chance = odds.chance
         self._is_exact = False
         self._limit = differences.eps or _WIDEST
+        # Some values of a direction are small. Twice the reach meets stairs as often as a ladder.
+        self.first = differences.eps or 2 * differences.first_reach
         self._may_look_again = after is None
         self.forecast = Forecast(differences)
         if after is not None:
@@ -46,6 +48,7 @@ class Steps:
             if (wider := self._wider(self.next.reach)) > _WIDEST:
                 break
             self.next = Step(2, wider, False)
+        self.next = Step(2, max(self.next.reach, self.first), False)
 
     def grain(self, step: Step) -> float:
         """The grid of a direction that every input can follow exactly, where that matters."""
@@ -62,7 +65,7 @@ class Steps:
     def second_look(self, probe: Difference) -> Step | None:
         """Another step along the first direction, which costs no further pass of autograd."""
         may, self._may_look_again = self._may_look_again, False
-        if not may or self.next == probe.step or self.next.reach < self._differences.first_reach:
+        if not may or self.next == probe.step or self.next.reach < self.first:
             return None
         # The direction leaves out only those inputs that had no room for its own step.
         has_room = self.next.reach <= probe.step.reach or not self._is_cramped(self.next)
@@ -83,7 +86,8 @@ class Steps:
             costs = {each: self._cost(each, chance, fault) for each in self._candidates(probe.step)}
             self.next = min(costs, key=costs.__getitem__)
             return costs[self.next][0] < inf or (chance < HOPELESS and len(seen) < _MOST_SPOILED)
-        if probe.step in self._fair:  # so this one was unlucky
+        if probe.step in self._fair:  # so this one may have been unlucky
+            self._fair.remove(probe.step)
             return True
         if probe.is_kink(residual * fault) and (clear := self._past_kinks(probe, fault)):
             self.next, self._limit = clear, clear.reach
@@ -94,7 +98,7 @@ class Steps:
         """The best reach of each order, and the best for which all inputs have room."""
         yield step
         # A narrower second order could hide a staircase as mere curvature.
-        for order, least in (2, min(step.reach, self._differences.first_reach)), (4, _NARROWEST):
+        for order, least in (2, min(step.reach, self.first)), (4, _NARROWEST):
             count = max(0, floor(log2(self._limit / least))) + 1
             steps = [Step(order, self._limit / 2**n, step.is_one_sided) for n in range(count)]
             yield (best := min(steps, key=self.forecast.residual))
@@ -113,14 +117,14 @@ class Steps:
         return room.eps is None and not step.is_one_sided and step.reach > room.least
 
     def _past_kinks(self, probe: Difference, fault: float) -> Step | None:
-        step, first = probe.step, self._differences.first_reach
-        if step.reach > first:
-            return step._replace(order=2, reach=first)
+        step = probe.step
+        if step.reach > self.first:
+            return step._replace(order=2, reach=self.first)
         if kinks := probe.kinks_if_exact(fault):
             self._is_exact = True
             clear = step._replace(order=2, reach=step.reach / 2 ** floor(log2(kinks * _STRIDE)))
             return clear._replace(reach=clear.reach * max(1, self.grain(clear) / _COARSEST_GRAIN))
-        clear = step._replace(reach=step.reach / _STRIDE)
+        clear = step._replace(reach=min(step.reach, self._differences.first_reach) / _STRIDE)
         is_sharp = clear.reach >= _NARROWEST and self._chance_of_rounding(clear, fault) < _BLURRED
         return clear if is_sharp else None
 

@@ -1,6 +1,6 @@
 """When two derivatives count as equal, and how much noise a pass may rest on."""
 
-from math import inf, sqrt
+from math import inf, nan, sqrt
 from typing import NamedTuple
 
 import torch
@@ -41,7 +41,8 @@ class Tolerance(NamedTuple):
         return self.atol < _USUAL.atol or self.rtol < _USUAL.rtol
 
     def torchs(self, magnitude: Tensor) -> Tensor:
-        return self.atol + self.rtol * magnitude
+        """A step that ends on a pole shows an infinite slope, which earns nothing."""
+        return self.atol + self.rtol * magnitude.nan_to_num(nan, 0)
 
     def atol_for(self, size: Size, roundoff: float) -> float:
         return self._scaled(self.atol, size, roundoff) if self.follows_scale else self.atol
@@ -73,10 +74,12 @@ class Tolerance(NamedTuple):
         if self._is_tightened(size, roundoff):
             return torch.zeros_like(distance, dtype=torch.bool)
         blur = _usual_blur(magnitude, size, differences)
-        limit = _USUAL.allowed(magnitude, _USUAL.atol_for(size, roundoff)) + MARGIN * error
-        return (error <= blur) & (
-            distance <= (limit.minimum(blur) if differences.own.is_double else limit)
-        )
+        usual = _USUAL.allowed(magnitude, _USUAL.atol_for(size, roundoff))
+        limit = usual + MARGIN * error
+        is_near = distance <= (limit.minimum(blur) if differences.own.is_double else limit)
+        # The defaults leave a small gradient 1%, which a set atol of the same size does not.
+        is_looser = self.allowed(magnitude, self.atol_for(size, roundoff)) >= usual
+        return (error <= blur) & is_near & is_looser
 
     def _is_tightened(self, size: Size, roundoff: float) -> bool:
         """Whether someone asked for more than the defaults do, so that noise must not excuse it."""

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from gradconf.function.draws import Draws
+from gradconf.function.space import nonzeros
 from gradconf.function.subject import Subject
 from gradconf.oracles.casts import InnerRounding
 from gradconf.oracles.precision import precision_of
@@ -15,32 +16,28 @@ _UNFELT, _FELT = 2**-34, 2**-17
 _APART = 0.01  # of a slope
 _ROUNDINGS = 64  # of a value, in each of its differences
 _MANY = 0.1  # of an output's moving elements: more than crossed kinks account for
-_LAST_BITS = 0xFF  # of float32. A whole number or a quantised value leaves them empty.
+_LAST_BITS = 0xF  # of float32. A whole number or a quantised value leaves them empty.
 
 
 def rounded_outputs(subject: Subject, room: Room) -> InnerRounding | None:
-    """The rounding of float64 outputs that hold float32 values, here and at another point."""
+    """The rounding of float64 outputs that all hold float32 values, here and at another point."""
     __tracebackhide__ = True
-    outputs, value, single = subject.outputs, subject.value, precision_of(torch.float32)
-    if not (parts := [each for each in outputs.parts if _is_single(outputs.of(each, value))]):
+    value, single = subject.value, precision_of(torch.float32)
+    if not _is_single(value):
         return None
     draws = Draws(subject.inputs.device).vector(subject.inputs.size)
 
-    def change(steps: Tensor) -> tuple[Tensor, Tensor]:
-        (moved,) = subject.around(room.fitted(steps, 1, both_ways=False), (1,))
-        return moved, (moved - value).abs_().nan_to_num_(0, 0, 0)
+    def moved_by(steps: Tensor) -> Tensor:
+        return subject.around(room.fitted(steps, 1, both_ways=False), (1,))[0]
 
     # A third has all the digits, which a function that only selects its inputs hands on.
-    moved, apart = change(draws * room.scales * (single.first_reach / 3))
-    parts = [p for p in parts if _is_single(outputs.of(p, moved)) and outputs.of(p, apart).any()]
-    if not parts:
+    moved = moved_by(draws * room.scales * (single.first_reach / 3))
+    # Most rounded values move with such a step. Those of a lookup table do not.
+    if not _is_single(moved) or 2 * nonzeros(moved != value) <= nonzeros(value):
         return None
-    _, shaken = change(draws * subject.point.nan_to_num(0, 0, 0) * single.roundoff)
-    noise = outputs.zeros()
-    for part in parts:
-        own = outputs.of(part, value).abs().nan_to_num_(0, 0, 0).mul_(single.roundoff)
-        torch.maximum(own, outputs.of(part, shaken), out=outputs.of(part, noise))
-    return InnerRounding(torch.float32, noise)
+    shaken = moved_by(draws * subject.point.nan_to_num(0, 0, 0) * single.roundoff).sub_(value)
+    noise = torch.maximum(value.abs().mul_(single.roundoff), shaken.abs_())
+    return InnerRounding(torch.float32, noise.nan_to_num_(0, 0, 0))
 
 
 def _is_single(values: Tensor) -> bool:

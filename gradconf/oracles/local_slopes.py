@@ -4,11 +4,12 @@ On a staircase they are the same everywhere, though the large step shows another
 kinks or a fine wave they vary, and the large step shows their mean.
 """
 
-from math import ceil, log2, sqrt
+from math import ceil, copysign, log2, sqrt
 from statistics import fmean
 
 from torch import Tensor
 
+from gradconf.function.draws import Draws
 from gradconf.oracles.ladder import RUNG, UNDER_A_STAIR, upward
 from gradconf.oracles.line import Line
 from gradconf.oracles.precision import MARGIN
@@ -49,6 +50,28 @@ def is_handed_on(line: Line, claimed: float) -> bool:
     return spreads and abs(float(far.sum()) / line.first - claimed) < abs(claimed) / MARGIN
 
 
+def hangs_on_a_tie(line: Line, row: Tensor) -> bool:
+    """Whether the slope along one input changes at once when the others move, however little.
+
+    So it does where three values are tied in a sort, though no input alone shows a corner there.
+    """
+    __tracebackhide__ = True
+    differences, own = line.differences, line.direction
+    others = Draws(own.device).vector(len(own)).mul(differences.room.scales / 2)
+    others = differences.room.fitted(others.masked_fill_(own != 0, 0), line.first, both_ways=False)
+
+    def change(step: float) -> float:
+        ahead, behind = (differences.changes(others + s * own, (step,), row)[0] for s in (1, -1))
+        return float((ahead - behind) / 2 - line.rise(step, row)) / step
+
+    # Curvature would shrink with the step, and rounding would grow.
+    step = line.first / RUNG**2
+    far, rounding = change(step), MARGIN * float(line.rounding(row)) / step
+    if not abs(far) > rounding:
+        return False
+    return all(abs(change(step / RUNG**n) - far) < abs(far) / MARGIN**2 for n in (1, 2))
+
+
 def confirmed_over_stairs(line: Line, row: Tensor, slope: float, claimed: float) -> list[Estimate]:
     """Estimates at large steps that show `claimed`, if `slope` is only that between the jumps."""
     __tracebackhide__ = True
@@ -82,5 +105,8 @@ def _along(line: Line, row: Tensor, reach: float, tiny: float) -> list[float]:
     sides, grid = line.stencil.sides, _PLACES**2
     count = _PLACES // len(sides)
     places = [s * round(grid * sqrt(n / count)) / grid for n in range(1, count + 1) for s in sides]
-    ends = (line.changes([reach * each - tiny, reach * each], row) for each in places)
-    return [float(after - before) / tiny for before, after in ends]
+    inwards = [copysign(tiny, each) for each in places]  # the reach may be all the room there is
+    ends = (
+        line.changes([reach * p - t, reach * p], row) for p, t in zip(places, inwards, strict=True)
+    )
+    return [float(outer - inner) / t for (inner, outer), t in zip(ends, inwards, strict=True)]

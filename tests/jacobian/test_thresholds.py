@@ -511,7 +511,7 @@ def test_a_small_network_is_probed_between_its_kinks():
 )
 def test_rounding_is_told_from_curvature():
     assert outcome(lambda x: x.sin() + 1e4, leaf(300, seed=2), evaluations=22) == "pass"
-    assert outcome(lambda x: x.sin() + 1e3 - 1e3, leaf(3000), evaluations=17) == "pass"
+    assert outcome(lambda x: x.sin() + 1e3 - 1e3, leaf(3000), evaluations=20) == "pass"
 
 
 @catches(
@@ -544,3 +544,13 @@ def test_float32_takes_one_turn_unless_its_rows_are_long_sums():
     assert outcome(only_narrow(lambda x: x.sin().sum(1)), single(30, 8), evaluations=25) == "pass"
     func = only_narrow(off_by(0, lambda x: x.relu().mean(), slice(2900, None)))
     assert outcome(func, single(3000, seed=1), evaluations=160) == "wrong_gradient"
+
+
+@catches("groups._HELD_BACK down")
+def test_poles_in_a_float32_sum_hide_no_fault_of_another_input_near_an_edge():
+    for size, factor in ((30, 1.3), (3000, -1)):
+        x = around(2, 1.9, size, torch.float32).detach()
+        x[: size // 10], x[-1] = torch.logspace(-4, -1, size // 10), 0.9999
+        func = only_narrow(off_by(factor, lambda x: x.log().sum(), -1))
+        assert outcome(func, x.requires_grad_()) == "wrong_gradient"
+        assert outcome(only_narrow(lambda x: x.log().sum()), x) == "pass"

@@ -11,9 +11,11 @@ from tests.functions import (
     failure_of,
     leaf,
     leaf_of,
+    only_narrow,
     scaled_gradient,
     with_entries,
 )
+from tests.scenarios import around, off_by, outcome, starting_with
 
 MODES = [{}, {"check_backward_ad": False}, {"fast_mode": True}]
 
@@ -156,3 +158,25 @@ def test_linearity_allows_a_solver_its_noise_in_what_should_be_zero():
 def test_a_spurious_entry_in_a_loud_row_is_confirmed():
     error = failure_of(with_entries(lambda x: 1e9 * x.sin(), {(3, 150): 3e-5}), leaf(400))
     assert error.cause == "wrong_gradient"
+
+
+@pytest.mark.parametrize("func", [torch.log, torch.reciprocal, torch.rsqrt])
+@pytest.mark.parametrize("size", [2, 3000])
+@pytest.mark.parametrize("eps", [None, 1e-6])
+def test_a_step_that_ends_on_a_pole_excuses_nothing(func, size, eps):
+    x = around(0.6, 0.3, size).detach()
+    x[0] = 1e-6
+    assert outcome(off_by(0, func, 0), x.requires_grad_(), eps=eps) == "wrong_gradient"
+    assert outcome(func, x, eps=eps) == "pass"
+
+
+@pytest.mark.parametrize(("factor", "expected"), [(1.002, "pass"), (1.008, "wrong_gradient")])
+def test_a_set_atol_is_not_widened_to_what_the_default_allows(factor, expected):
+    func = off_by(factor, lambda x: 3e-6 * x.sin(), 0)
+    assert outcome(func, starting_with([0.3], 20), atol=1e-8) == expected
+
+
+@pytest.mark.parametrize("factor", [0, -1, 5])
+def test_a_kink_does_not_make_a_small_float32_loss_look_constant(factor):
+    func = only_narrow(off_by(factor, lambda x: 1e-5 * x.relu().mean()))
+    assert outcome(func, starting_with([0], 20, torch.float32)) == "wrong_gradient"

@@ -79,3 +79,11 @@ def test_quantised_values_are_not_taken_for_rounding():
     x = leaf_of([0.26, 1.51, 2.77, 3.02] * 10)
     floor = custom(lambda x: (x * 32).floor(), lambda x, g: torch.zeros_like(x))
     assert decided(floor, x).route == "probes"
+
+
+def test_a_lookup_table_and_an_exact_output_beside_a_rounded_one_are_held_to_float64():
+    table = leaf(16, dtype=torch.float32).detach().double()
+    look_up = custom(lambda x: table[(3 * x).floor().long() % 16], lambda x, g: 0 * g)
+    assert decided(look_up, leaf(300)).route == "probes"
+    rounded, faulty = compiled(torch.clone, lambda x, g: g), with_entries(torch.sin, {(1, 3): 1e-4})
+    assert outcome(lambda x: (faulty(x), rounded(x)), leaf(100)) == "wrong_gradient"

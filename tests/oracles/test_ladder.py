@@ -5,6 +5,7 @@ import torch
 
 from gradconf import gradcheck
 from tests.functions import (
+    backward_through,
     decided,
     failure_of,
     leaf,
@@ -13,6 +14,7 @@ from tests.functions import (
     scaled_gradient,
     with_entries,
 )
+from tests.scenarios import off_by, outcome, sort, starting_with
 
 
 def cube_root(a, steps):
@@ -161,3 +163,39 @@ def test_noise_excuses_no_more_in_a_small_function(scale):
         return scale * (y + 1e-3 * (1e15 * y.detach()).sin())
 
     assert not gradcheck(func, leaf(3), raise_exception=False)
+
+
+@pytest.mark.parametrize(
+    ("tied", "dtype"),
+    [(3, torch.float32), (5, torch.float32), (3, torch.float64), (200, torch.float64)],
+)
+@pytest.mark.parametrize("func", [sort, torch.median, lambda x: sort(x.abs() * 3)])
+def test_a_tie_of_many_values_is_a_kink(func, tied, dtype):
+    x = starting_with([0.25] * tied, tied + 2, dtype)
+    assert outcome(only_narrow(func, dtype), x) == "kink"
+
+
+def test_a_tie_without_a_corner_is_named():
+    assert "as in a tie" in str(failure_of(torch.median, leaf_of([0.0] * 3)))
+    assert "as in a tie" not in str(failure_of(torch.relu, leaf_of([0.0])))
+
+
+def test_a_tie_excuses_no_entry_that_it_does_not_touch():
+    func = off_by(2, lambda x: x[:3].median() + x[3:].sin().sum(), -1)
+    assert outcome(func, starting_with([0.25] * 3, 6)) == "wrong_gradient"
+    swapped = backward_through(lambda g: g.flip(0))
+    assert outcome(swapped, leaf_of([0.5] * 4)) == "wrong_gradient"
+
+
+@pytest.mark.parametrize("fast_mode", [False, True])
+def test_a_loss_does_not_pass_without_the_gradient_of_one_bisection(fast_mode):
+    def func(x, a):
+        return x.sin().mean() + cube_root(a.detach(), 21).sum()
+
+    for seed in range(12):
+        assert outcome(func, (leaf(5000), _positive(1, seed)), fast_mode=fast_mode) != "pass"
+
+
+def test_an_entry_that_cannot_be_judged_explains_no_residual():
+    func = with_entries(lambda x: x.sin() + (x * 256).round() / 256, {(3, 3): 0.1})
+    assert outcome(func, leaf(2000), fast_mode=True) != "pass"

@@ -4,7 +4,8 @@ import pytest
 import torch
 
 from gradconf import gradcheck
-from tests.functions import failure_of, leaf, scaled_gradient, wrong_sine
+from tests.functions import failure_of, leaf, only_narrow, scaled_gradient, wrong_sine
+from tests.scenarios import off_by, outcome
 
 
 def visited(func, x, **options):
@@ -62,7 +63,7 @@ def test_no_step_passes_a_set_eps(name, dtype, eps):
 
 
 def test_a_smooth_function_sees_only_small_steps():
-    for dtype, most in ((torch.float64, 2**-17), (torch.float32, 2**-3)):
+    for dtype, most in ((torch.float64, 2**-16), (torch.float32, 2**-3)):
         x = leaf(30, dtype=dtype).detach().tanh().requires_grad_()
         assert (visited(torch.sin, x)[0] - x).abs().max() <= most
 
@@ -91,3 +92,16 @@ def test_the_search_for_a_culprit_keeps_to_the_same_room(options):
     assert failure_of(recorded, x, **options).culprit is not None
     points = torch.stack([each.float() for each in points])
     assert (points > 0).all() and (points - x).abs().max() <= options.get("eps", 1) * 1.001
+
+
+def test_the_search_for_a_faint_region_keeps_to_a_set_eps():
+    x = leaf(20_000, dtype=torch.float32).detach().sigmoid().requires_grad_()
+    faulty, furthest = off_by(1.3, lambda x: x.logit().sum() + 1e4, slice(5000, 7500)), []
+    start = x.detach().clone()
+
+    def func(x):
+        furthest.append(float((x.detach() - start).abs().max()))
+        return faulty(x)
+
+    assert outcome(only_narrow(func), x, eps=2**-10) == "wrong_gradient"
+    assert max(furthest) <= 2**-10 + 2**-23
