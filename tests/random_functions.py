@@ -206,7 +206,9 @@ def judge(case):
         facts |= {"gross faults", *["GROSS FAULT PASSED"] * (wrong == "pass")}
     if (error > 2 * (1e-5 + 1e-3 * true.abs())).any():
         facts.add("faults beyond twice the tolerance")
-        if wrong == "pass" and _torch_passes(case, faulty=False):
+        # A complex entry's tolerance follows its modulus, which may be far more than one half's.
+        is_excused = case.dtype.is_complex and wrong == "pass" and _torch_passes(case, faulty=True)
+        if wrong == "pass" and not is_excused and _torch_passes(case, faulty=False):
             facts.add("FAULT PASSED")
     if right != "pass" and _torch_passes(case, faulty=False):
         facts.add("right, passed by torch only")

@@ -10,7 +10,7 @@ from gradconf.function.space import Space, largest, nonzeros
 from gradconf.jacobian.tolerance import FAINT, OWN_ROUNDING, Size, Tolerance, typical_entry
 from gradconf.oracles.differences import Differences, for_rows
 from gradconf.oracles.ladder import Aim, measure
-from gradconf.oracles.line import Line
+from gradconf.oracles.line import EVERY_ROW, Line
 from gradconf.oracles.stencils import BOTH_SIDES, ONE_SIDE, Estimate
 
 _DOUBLE_ROUNDOFF = torch.finfo(torch.float64).eps
@@ -101,11 +101,10 @@ class Sizes:
             direction = self._draws.direction(differences.subject.inputs, columns)
             direction = direction * differences.room.scales
             line = Line.roomiest(differences, direction, differences.precision.dense_reach)
-            aim = aiming(differences, _ROUGHLY)
-            found = measure(line, aim).estimate
+            found = measure(line, aiming(differences, _ROUGHLY)).estimate
             if line.stencil is BOTH_SIDES and self._is_hidden(found):
                 line = Line(differences, line.direction, ONE_SIDE)
-                found = found.or_better(measure(line, aim).estimate)
+                found = found.or_better(line.window(line.first, EVERY_ROW))
             self.learn(columns, line, found)
         return list(map(max, zip(*self._known[columns], strict=True)))
 
