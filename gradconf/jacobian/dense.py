@@ -8,7 +8,14 @@ from torch import Tensor
 
 from gradconf.function.draws import Draws
 from gradconf.function.once import once
-from gradconf.jacobian.sizes import Sizes, aiming, clear_slopes, finest_aim, typical_slopes
+from gradconf.jacobian.sizes import (
+    Sizes,
+    aiming,
+    clear_slopes,
+    finest_aim,
+    past_a_kink,
+    typical_slopes,
+)
 from gradconf.jacobian.tolerance import RESOLVED
 from gradconf.oracles.differences import Differences
 from gradconf.oracles.ladder import measure
@@ -53,10 +60,11 @@ class Measurements:
         line = joint if joint and not number else self._line(one_sided, joint is not None)
         found = line, self.along(line, only)
         if number < ROUNDS:
+            telling = past_a_kink(*found)
             if self._cramped is None:
-                self._sizes.learn(self._columns, *found)
+                self._sizes.learn(self._columns, line, telling)
             self._kept[one_sided, number] = found
-            outputs, clear = differences.subject.outputs, clear_slopes(differences, found[1])
+            outputs, clear = differences.subject.outputs, clear_slopes(differences, telling)
             self.slopes = [*map(max, self.slopes, typical_slopes(outputs, clear))]
             self.steepest = self.steepest.maximum(clear.abs_())
         return found

@@ -11,7 +11,7 @@ from gradconf.jacobian.tolerance import FAINT, OWN_ROUNDING, Size, Tolerance, ty
 from gradconf.oracles.differences import Differences, for_rows
 from gradconf.oracles.ladder import Aim, measure
 from gradconf.oracles.line import EVERY_ROW, Line
-from gradconf.oracles.stencils import BOTH_SIDES, ONE_SIDE, Estimate
+from gradconf.oracles.stencils import ONE_SIDE, Estimate
 
 _DOUBLE_ROUNDOFF = torch.finfo(torch.float64).eps
 _ROUGHLY = 0.01  # the relative error that is enough for a size
@@ -102,21 +102,22 @@ class Sizes:
             direction = direction * differences.room.scales
             line = Line.roomiest(differences, direction, differences.precision.dense_reach)
             found = measure(line, aiming(differences, _ROUGHLY)).estimate
-            if line.stencil is BOTH_SIDES and self._is_hidden(found):
-                line = Line(differences, line.direction, ONE_SIDE)
-                found = found.or_better(line.window(line.first, EVERY_ROW))
-            self.learn(columns, line, found)
+            self.learn(columns, line, past_a_kink(line, found))
         return list(map(max, zip(*self._known[columns], strict=True)))
 
-    def _is_hidden(self, estimate: Estimate) -> bool:
-        """Whether more than rounding blurs all slopes of an output, as a kink at the point does."""
-        differences, outputs = self._differences, self._differences.subject.outputs
-        clear, reach = clear_slopes(differences, estimate), differences.precision.dense_reach
-        is_rough = estimate.error * reach > OWN_ROUNDING * differences.largest_spacing
-        return any(
-            outputs.of(part, is_rough).any() and not outputs.of(part, clear).any()
-            for part in outputs.parts
-        )
+
+def past_a_kink(line: Line, estimate: Estimate) -> Estimate:
+    """From one side, if more than rounding blurs all slopes of an output. It is not constant."""
+    __tracebackhide__ = True
+    differences, outputs = line.differences, line.differences.subject.outputs
+    least = OWN_ROUNDING / differences.precision.dense_reach * differences.largest_spacing
+    if line.stencil is ONE_SIDE or not (is_rough := estimate.error > least).any():
+        return estimate
+    clear = clear_slopes(differences, estimate)
+    if all(outputs.of(p, clear).any() or not outputs.of(p, is_rough).any() for p in outputs.parts):
+        return estimate
+    ahead = Line(differences, line.direction, ONE_SIDE)
+    return estimate.or_better(ahead.window(ahead.first, EVERY_ROW))
 
 
 def value_of(differences: Differences, output: int) -> float:

@@ -180,3 +180,8 @@ def test_a_set_atol_is_not_widened_to_what_the_default_allows(factor, expected):
 def test_a_kink_does_not_make_a_small_float32_loss_look_constant(factor):
     func = only_narrow(off_by(factor, lambda x: 1e-5 * x.relu().mean()))
     assert outcome(func, starting_with([0], 20, torch.float32)) == "wrong_gradient"
+    assert outcome(func, leaf_of([0, 0.25, 2.25], torch.float32)) == "wrong_gradient"
+    for seed in range(12):
+        x = leaf(8, seed=seed, dtype=torch.float32).detach()
+        x[:2] = torch.tensor([0, 0.6])
+        assert outcome(func, x.requires_grad_()) == "wrong_gradient"
