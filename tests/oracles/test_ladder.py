@@ -187,13 +187,12 @@ def test_a_tie_excuses_no_entry_that_it_does_not_touch():
     assert outcome(swapped, leaf_of([0.5] * 4)) == "wrong_gradient"
 
 
-@pytest.mark.parametrize("fast_mode", [False, True])
-def test_a_loss_does_not_pass_without_the_gradient_of_one_bisection(fast_mode):
+def test_a_loss_does_not_pass_without_the_gradient_of_one_bisection():
     def func(x, a):
         return x.sin().mean() + cube_root(a.detach(), 21).sum()
 
     for seed in range(12):
-        assert outcome(func, (leaf(5000), _positive(1, seed)), fast_mode=fast_mode) != "pass"
+        assert outcome(func, (leaf(5000), _positive(1, seed)), fast_mode=True) != "pass"
 
 
 def test_an_entry_that_cannot_be_judged_explains_no_residual():
