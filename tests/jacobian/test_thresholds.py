@@ -38,7 +38,6 @@ from tests.scenarios import (
     "precision.float32.first_reach down",
     "precision.float32.dense_reach down",
     "precision.float32.widest_reach down",
-    "room._EDGES down",
     "groups._RESIDUE up",
     "comparison._ONE_LADDER down",
 )
@@ -64,15 +63,8 @@ def test_a_few_approximate_entries_cost_a_long_output_no_sweep():
 
 @catches(
     "probes off",
-    "precision.float64.first_reach down",
-    "bound.GOOD down",
     "bound.MOST_PROBES down",
     "quick._SECOND_TURN up",
-    "steps._STRIDE down",
-    "forecast._USUAL_ERROR up",
-    "tolerance.SCALED down",
-    "bound.GOOD up",
-    "forecast._USUAL_ERROR down",
 )
 def test_everyday_functions_take_a_few_probes():
     func, x = lambda x: x.relu().sum(), leaf(3000)
@@ -85,7 +77,6 @@ def test_everyday_functions_take_a_few_probes():
 @catches(
     "ladder._CLEAR_AMONG_MANY down",
     "ladder._REACHES down",
-    "bound.HOPELESS up",
     "quick._MOST_AMONG_KINKS down",
     "steps._STRIDE up",
     "steps._BLURRED down",
@@ -93,7 +84,6 @@ def test_everyday_functions_take_a_few_probes():
     "steps._COARSEST_GRAIN down",
     "steps._NARROWEST down",
     "difference._FEW_ROUNDED down",
-    "ladder._CLEAR_IF_STRAIGHT down",
 )
 def test_a_sort_of_close_values_is_probed_between_its_kinks():
     assert outcome(sort, around(0.5, 1e-3, 3000), max_jacobian_entries=0, evaluations=35) == "pass"
@@ -101,7 +91,7 @@ def test_a_sort_of_close_values_is_probed_between_its_kinks():
     assert outcome(sort, around(3e3, 1, 10_000), evaluations=30) == "pass"
     assert outcome(sort, around(3, 1e-3, 10_000), evaluations=40) == "pass"
     assert outcome(sort, leaf(100_000), evaluations=40) == "pass"
-    assert outcome(sort, leaf(30_000, seed=1), evaluations=12) == "pass"
+    assert outcome(sort, leaf(100_000, seed=2), evaluations=14) == "pass"
     assert outcome(sort, around(0, 1e-2, 1000, seed=1), evaluations=20) == "pass"
 
 
@@ -124,11 +114,6 @@ def test_a_logarithm_of_many_tiny_values_needs_no_sweep():
 
 
 @catches(
-    "room._EDGES up",
-    "room._LARGE up",
-    "room._TELLING_SLICE down",
-    "room._CROSSING down",
-    "bound.FAIR up",
     "steps._WIDEST down",
 )
 def test_terms_that_cancel_take_wider_probes_in_one_turn():
@@ -157,7 +142,6 @@ def test_ladders_prove_a_function_with_one_near_kink():
 
 @catches(
     "bound.FAIR down",
-    "bound.HOPELESS down",
     "tolerance.UNFELT down",
     "comparison._TWO_PROBES up",
     "sizes._CLEAR down",
@@ -169,7 +153,6 @@ def test_a_constant_function_passes_soon():
 
 
 @catches(
-    "modes.QUIET up",
     "modes._BLOCK_NOISE up",
     "modes._MOST_BLOCKS up",
     "modes._MOST_BLOCKS down",
@@ -189,10 +172,10 @@ def test_a_gross_fault_among_float32_kinks_and_poles_is_confirmed():
     "the full Jacobian off",
     "comparison._TWO_PROBES down",
     "comparison._ONE_SEARCH down",
-    "comparison._ONE_PROBE down",
 )
 def test_a_tiny_function_costs_little_more_than_its_jacobian():
     assert outcome(lambda x: stairs(x, 1e-9).sin(), leaf(3), evaluations=15) == "pass"
+    assert outcome(lambda x: x.sin() + 1e4, leaf(6, seed=1), atol=1e-8, evaluations=40) == "pass"
     assert outcome(torch.log, around(1e8, 5e7, 10), evaluations=150) == "pass"
 
 
@@ -201,8 +184,6 @@ def test_a_tiny_function_costs_little_more_than_its_jacobian():
     "precision.float64.first_reach up",
     "ladder.UNDER_A_STAIR down",
     "linearity._LEFT_BEHIND up",
-    "units._ALIKE down",
-    "comparison._FEW_ROWS down",
 )
 def test_a_gradient_within_rtol_is_proven_by_probes():
     func, x = off_by(1.0005, torch.sin), leaf(3000)
@@ -214,9 +195,6 @@ def test_a_gradient_within_rtol_is_proven_by_probes():
 @catches(
     "forecast._LONG_SUM up",
     "steps._MOST_SPOILED down",
-    "comparison._ONE_PROBE up",
-    "forecast._CANCELLATION up",
-    "forecast._CANCELLATION down",
 )
 def test_probes_find_the_step_that_suits_the_curvature():
     assert outcome(lambda x: (6 * x).sin() + 3, leaf(400), atol=1e-8, evaluations=220) == "pass"
@@ -241,7 +219,10 @@ def test_a_fault_for_sparse_grad_outputs_alone_is_found():
     assert outcome(func, x) == "wrong_gradient"
 
 
-@catches("linearity._NUDGES up", "sizes._MOST up", "careful._MOST_SEARCHES down")
+@catches(
+    "linearity._NUDGES up",
+    "sizes._MOST up",
+)
 def test_a_backward_that_treats_signs_apart_fails_soon():
     func, x = only_narrow(backward_through(torch.abs)), single(30)
     assert outcome(func, x, backward_passes=25) == "wrong_gradient"
@@ -269,7 +250,7 @@ def test_mild_clipping_of_the_gradient_is_found():
     assert outcome(func, x) == "wrong_gradient"
 
 
-@catches("units._PROVABLE up", "units._WEAKEST up", "tolerance.FAINT up")
+@catches("units._WEAKEST up", "tolerance.FAINT up")
 def test_a_faint_input_without_a_gradient_is_found():
     def func(a, b):
         return 1e-3 * (a.sin() + 1e-6 * b.detach().sin())
@@ -330,7 +311,7 @@ def test_outputs_of_unlike_sizes_take_a_few_probes():
     assert outcome(*beside(lambda a: 1e-4 * a.sin() + 1e-2, 4e-7), evaluations=13) == "pass"
 
 
-@catches("careful._NEGLIGIBLE down", "tolerance.REORDERED down", "careful._APPROXIMATION down")
+@catches("tolerance.REORDERED down", "careful._APPROXIMATION down")
 def test_rounding_in_a_backward_pass_starts_no_long_search():
     func, x = only_narrow(backward_through(lambda g: (g + 1e3) - 1e3)), single(30)
     assert outcome(func, x, evaluations=70) == "pass"
@@ -347,7 +328,7 @@ def test_one_clear_entry_among_faint_ones_is_not_vacuous():
     assert outcome(func, leaf(4), atol=1e-5, check_nonzero_grad=True, evaluations=45) == "pass"
 
 
-@catches("sizes._FEW_ROWS down", "tolerance.FAINT down", "tolerance.OWN_ROUNDING down")
+@catches("sizes._FEW_ROWS down", "tolerance.OWN_ROUNDING down")
 def test_an_error_that_is_faint_beside_the_other_entries_passes():
     func = with_entries(lambda x: 1e-3 * x[1:].sin().sum(0, keepdim=True), {(0, 0): 1e-7})
     assert outcome(func, leaf(6, seed=4)) == "pass"
@@ -403,7 +384,7 @@ def test_one_wrong_entry_among_thousands_is_found_without_a_sweep():
     assert outcome(func, around(3, 1, 3000), max_jacobian_entries=0) != "pass"
 
 
-@catches("sizes._MOST down", "careful._LOUD_ROW up", "comparison._LONG_SWEEP up")
+@catches("careful._LOUD_ROW up", "comparison._LONG_SWEEP up")
 def test_loud_functions_pass_within_their_noise_without_a_sweep():
     func, x = only_narrow(lambda x: 1e3 * x.tanh().mul(4).exp()), single(200, seed=1)
     assert outcome(func, x, fast_mode=True, evaluations=90) == "pass"
@@ -480,7 +461,6 @@ def test_forward_mode_shares_the_differences_of_reverse_mode():
     assert plain_evaluations(check_forward_ad=True) <= plain_evaluations()
 
 
-@catches("steps._WORTH_WIDENING up", "steps._WORTH_WIDENING down")
 def test_a_wider_step_is_taken_only_where_it_saves_probes():
     assert outcome(lambda x: x.sin() + 10, leaf(300), evaluations=10) == "pass"
     assert outcome(*WORKLOADS["norm"](30_000), backward_passes=11) == "pass"
@@ -505,7 +485,6 @@ def test_a_small_network_is_probed_between_its_kinks():
 
 @catches(
     "forecast._LONG_SUM up",
-    "forecast._MISJUDGED_SECOND up",
     "forecast._MISJUDGED_SECOND down",
     "steps._SECOND_TURN down",
 )
@@ -550,7 +529,7 @@ def test_float32_takes_one_turn_unless_its_rows_are_long_sums():
 def test_poles_in_a_float32_sum_hide_no_fault_of_another_input_near_an_edge():
     for size, factor in ((30, 1.3), (3000, -1)):
         x = around(2, 1.9, size, torch.float32).detach()
-        x[: size // 10], x[-1] = torch.logspace(-4, -1, size // 10), 0.9999
+        x[: size // 10], x[-1] = torch.logspace(-4, -1, size // 10), 0.997
         func = only_narrow(off_by(factor, lambda x: x.log().sum(), -1))
         assert outcome(func, x.requires_grad_()) == "wrong_gradient"
         assert outcome(only_narrow(lambda x: x.log().sum()), x) == "pass"

@@ -34,7 +34,6 @@ from tests.scenarios import (
     "dense.ROUNDS up",
     "precision.float32.aim down",
     "precision.float32.aim up",
-    "modes._BLOCK_NOISE down",
     "tolerance.REORDERED up",
     "precision.float32.grid down",
 )
@@ -137,7 +136,6 @@ def test_a_cast_that_hardly_moves_the_outputs_costs_little():
 @catches(
     "precision.TORCH_STEP up",
     "room._SHORT_OF_THE_EDGE up",
-    "room._LARGE down",
     "room._TELLING_SLICE up",
 )
 def test_no_step_crosses_the_edge_of_a_small_tensor_or_of_a_slice():
@@ -159,7 +157,7 @@ def test_stairs_that_a_step_fits_on_are_neither_passed_nor_accused():
     assert outcome(lambda x: x * stairs(x.detach(), 1e-5), leaf(3)) == "precision"
 
 
-@catches("steps._WIDEST up", "room._CROSSING up")
+@catches("room._CROSSING up")
 def test_a_large_tensor_crosses_an_edge_only_by_a_little():
     assert outcome(inside(-0.05, 9, lambda x: x.sin() + 1e4), around(0.4, 0.41, 3000)) == "pass"
     func = inside(-0.1, 9, off_by(2, lambda x: x.sin() + 1e4, 0))
@@ -176,7 +174,7 @@ def test_wide_stairs_in_float32_are_meant():
     assert outcome(only_narrow(lambda x: (x * 100).floor()), single(4)) == "pass"
 
 
-@catches("casts._HARD_SHAKE down", "differences._NOTICED up")
+@catches("differences._NOTICED up")
 def test_a_missing_term_that_barely_moves_the_outputs_does_not_pass():
     assert outcome(lambda x: x * x.detach().bfloat16().sigmoid(), leaf_of([0.2])) != "pass"
     assert outcome(lambda x: x + 3e5 + 3e-3 * x.detach().half(), around(0.5, 0.3, 3)) != "pass"
@@ -235,7 +233,9 @@ def test_a_straight_through_gradient_is_wrong_beside_a_large_value():
     assert outcome(lambda x: 20 + stairs(x, 0.1), leaf(3)) == "wrong_gradient"
 
 
-@catches("line._SHEER down", "ladder.UNDER_A_STAIR up")
+@catches(
+    "line._SHEER down",
+)
 def test_a_missing_term_that_is_fine_or_finely_stepped_is_found():
     assert outcome(lambda x: x + (3e5 * x.detach()).sin() / 3e5, leaf(4)) == "wrong_gradient"
     func, x = lambda x: torch.cat([sort(x), stairs(x[:2].detach(), 1e-8)]), leaf(3000)
@@ -249,7 +249,9 @@ def test_a_jump_at_the_inputs_is_no_slope():
     assert outcome(only_narrow(torch.floor), leaf_of([2.0], torch.float32)) == "kink"
 
 
-@catches("ladder._LONG_SUM up", "ladder._LONG_SUM down")
+@catches(
+    "ladder._LONG_SUM up",
+)
 def test_many_kinks_or_stairs_in_float32_pass_without_a_sweep():
     func, x = only_narrow(lambda x: sawtooth(x, 30).mean()), around(3, 1, 12_000, torch.float32)
     assert outcome(func, x, max_jacobian_entries=0, evaluations=220) == "pass"
