@@ -43,11 +43,12 @@ class Difference:
         return float(self._bends.norm())
 
     def is_curved(self, residual: float) -> bool:
-        """Whether curvature may explain a residual."""
-        return residual < self.bend / _APART
+        """Whether curvature may explain a residual. At a kink, all terms are about as large."""
+        converges = self.step.order == 2 or self._terms[0] < self.bend / _STEEPENING
+        return converges and residual < self.bend / _APART
 
     def is_kink(self, residual: float) -> bool:
-        return self.bend / _APART <= residual <= self.bend * _APART
+        return residual <= self.bend * _APART and not self.is_curved(residual)
 
     @once
     def moved(self) -> int:
@@ -65,19 +66,23 @@ class Difference:
         values do not give are taken to go on as the given ones do, which is good to a factor of two
         in the fourth order, and to some ten in the second.
         """
-        order, reach, _ = step = self.step
+        step = self.step
         slope, bend = float(self.slope.norm()), self.bend
-        if order == 2:
+        if step.order == 2:
             third = bend * _ratio(bend, slope)
             fourth = third * _ratio(bend, slope)
         else:
-            third, fourth = (
-                float(combine(self.changes, step.nodes, reach, n).norm()) for n in (3, 4)
-            )
+            third, fourth = self._terms
         # Where rounding makes up the fourth term, the third says more.
         fifth = min(fourth * _ratio(third, bend), _STEEPENING * third * _ratio(third, slope))
         terms = {2: third, 4: fifth}
         return {n: size * abs(prod(_NODES[n, step.is_one_sided])) for n, size in terms.items()}
+
+    @once
+    def _terms(self) -> list[float]:
+        """The third and the fourth of the Taylor series, where the bend is the second."""
+        nodes, reach = self.step.nodes, self.step.reach
+        return [float(combine(self.changes, nodes, reach, power).norm()) for power in (3, 4)]
 
     @once
     def _bends(self) -> Tensor:

@@ -12,6 +12,7 @@ _STRIDE = 16  # between reaches: rounding and the number of kinks crossed change
 _BLURRED = 0.1  # a chance at which probes that narrow past kinks take longer than ladders
 _NARROWEST = 2.0**-25  # below it, the rounding of a value of one is too much for the bound
 _WIDEST = 2.0**-5  # above it, the curvature of a function of size one is
+_IDEAL = GOOD / 8  # a chance at which two probes meet the bound
 _UNLUCKY = 2  # times a typical residual, the worst of a few, which is the one that counts
 _SECOND_TURN = 3  # probes that the inputs without room for a step usually take
 # Spoiled probes. Each multiplies the chance that the bound must beat by about their number.
@@ -42,13 +43,8 @@ class Steps:
             order, reach, _ = after.next
             self.next: Step = Step(order, min(reach * _STRIDE ** (2 / order), _WIDEST), True)
             return
-        self.next = Step(2, differences.first_reach, False)
         # The second order is exact for a product of two inputs, so it gets the first look.
-        while differences.eps is None and atol and self._chance_of_rounding(self.next, atol) > GOOD:
-            if (wider := self._wider(self.next.reach)) > _WIDEST:
-                break
-            self.next = Step(2, wider, False)
-        self.next = Step(2, max(self.next.reach, self.first), False)
+        self.next = Step(2, self._planned(atol) if differences.eps is None else self.first, False)
 
     def grain(self, step: Step) -> float:
         """The grid of a direction that every input can follow exactly, where that matters."""
@@ -67,6 +63,8 @@ class Steps:
         may, self._may_look_again = self._may_look_again, False
         if not may or self.next == probe.step or self.next.reach < self.first:
             return None
+        if self.next.order == 4 and 1 / 4 <= self.next.reach / probe.step.reach <= 4:
+            return self.next._replace(reach=probe.step.reach)  # half of its values are known
         # The direction leaves out only those inputs that had no room for its own step.
         has_room = self.next.reach <= probe.step.reach or not self._is_cramped(self.next)
         return self.next if has_room else None
@@ -88,6 +86,9 @@ class Steps:
             return costs[self.next][0] < inf or (chance < HOPELESS and len(seen) < _MOST_SPOILED)
         if probe.step in self._fair:  # so this one may have been unlucky
             self._fair.remove(probe.step)
+            return True
+        if probe.step.reach > self.first:  # the plan has failed
+            self.next, self._limit = probe.step._replace(order=2, reach=self.first), self.first
             return True
         if probe.is_kink(residual * fault) and (clear := self._past_kinks(probe, fault)):
             self.next, self._limit = clear, clear.reach
@@ -118,8 +119,6 @@ class Steps:
 
     def _past_kinks(self, probe: Difference, fault: float) -> Step | None:
         step = probe.step
-        if step.reach > self.first:
-            return step._replace(order=2, reach=self.first)
         if kinks := probe.kinks_if_exact(fault):
             self._is_exact = True
             clear = step._replace(order=2, reach=step.reach / 2 ** floor(log2(kinks * _STRIDE)))
@@ -128,10 +127,16 @@ class Steps:
         is_sharp = clear.reach >= _NARROWEST and self._chance_of_rounding(clear, fault) < _BLURRED
         return clear if is_sharp else None
 
-    def _wider(self, reach: float) -> float:
-        """Up to two strides at once where there is room, since one seldom makes a probe good."""
-        room = 2.0 ** floor(log2(min(_WIDEST, self._differences.room.least)))
-        return max(reach * _STRIDE, min(reach * _STRIDE**2, room))
+    def _planned(self, atol: float) -> float:
+        """Wider for large outputs: by two strides where there is room, and by one if need be."""
+        reach = self._differences.first_reach
+        while atol and (chance := self._chance_of_rounding(Step(2, reach, False), atol)) > _IDEAL:
+            room = 2.0 ** floor(log2(self._differences.room.least))
+            wider = max(reach * _STRIDE, min(reach * _STRIDE**2, room))
+            if wider > _WIDEST or (chance <= GOOD and (wider > room or reach > self.first)):
+                break
+            reach = wider
+        return max(reach, self.first)
 
     def _chance_of_rounding(self, step: Step, fault: float) -> float:
         return self._chance(self.forecast.usual_rounding(step) / fault)

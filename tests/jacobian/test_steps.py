@@ -15,7 +15,7 @@ from tests.functions import decided, failure_of, leaf, scaled_gradient, with_ent
         ("convolution", 30_000, "probes", 8),
         ("norm", 30_000, "probes", 16),
         ("layer_norm", 100_000, "probes", 14),
-        ("relu", 300_000, "probes", 12),
+        ("relu", 300_000, "probes", 16),
         ("sort", 30_000, "probes", 20),
         ("relu_network", 30_000, "probes", 24),
         ("relu_network", 100_000, "ladders of steps", 64),
