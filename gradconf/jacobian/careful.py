@@ -231,7 +231,8 @@ class CarefulProbes:
             self._note(row)
             return None
         self._note(found := self._search.in_row(row, line, *map(float, probe.estimate.of(row))))
-        if found is not None and found.shown is Shown.IMPRECISE and not is_tolerable:
+        must_tell = not is_tolerable or (self._by_norm and self._differences.own.is_double)
+        if must_tell and found is not None and found.shown is Shown.IMPRECISE:
             self.unexplained = True  # an entry that cannot be judged does not explain it
         return None if is_tolerable else row
 

@@ -167,10 +167,9 @@ class QuickProbes:
             self.is_linear |= in_pieces and is_fair
             if evidence.is_enough:
                 return True
-            self._is_rounding = not is_fair and steps.forecast.is_rounding(
-                probe, residual * units.least
-            )
-            self.met_kinks |= residual > 1 and probe.is_kink(residual * units.least)
+            size = residual * units.least
+            self._is_rounding = not is_fair and steps.forecast.is_rounding(probe, size)
+            self.met_kinks |= residual > 1 and probe.is_kink(size)
             if not is_fair and (number + 1 >= budget or self._jumps(probe, residual, units)):
                 return False
             if not is_hopeful or (self.met_kinks and unfair > _MOST_AMONG_KINKS):
@@ -199,10 +198,8 @@ class QuickProbes:
         self, direction: Tensor, step: Step, before: Difference | None = None
     ) -> Difference:
         __tracebackhide__ = True
-        nodes, known = (
-            step.nodes,
-            before.changes if before and before.step.reach == step.reach else [],
-        )
+        nodes = step.nodes
+        known = before.changes if before and before.step.reach == step.reach else []
         missing = [node * step.reach for node in nodes[len(known) :]]
         changes = known + self._differences.changes(direction, missing)
         return Difference(direction, combine(changes, nodes, step.reach), changes, step)
@@ -222,9 +219,8 @@ class QuickProbes:
         size = largest(torch.sub(analytical, numerical, alpha=gain)) * tester.scale
         residual = size and (size / units.least if units.least else inf)
         residual = inf if isnan(residual) else residual * (1 if self._only is None else 2)
-        if self._odds.chance(residual) > GOOD and (
-            self._closest is None or residual < self._closest[0]
-        ):
+        is_closest = self._closest is None or residual < self._closest[0]
+        if is_closest and self._odds.chance(residual) > GOOD:
             self._closest = residual, analytical, numerical, units
             self._closest_is_kinked = residual > 1 and probe.is_kink(residual * units.least)
         return residual

@@ -13,6 +13,7 @@ _BLURRED = 0.1  # a chance at which probes that narrow past kinks take longer th
 _NARROWEST = 2.0**-25  # below it, the rounding of a value of one is too much for the bound
 _WIDEST = 2.0**-5  # above it, the curvature of a function of size one is
 _IDEAL = GOOD / 8  # a chance at which two probes meet the bound
+_NEAR = 4  # the factor within which a forecast from the second order knows the best reach
 _UNLUCKY = 2  # times a typical residual, the worst of a few, which is the one that counts
 _SECOND_TURN = 3  # probes that the inputs without room for a step usually take
 # Spoiled probes. Each multiplies the chance that the bound must beat by about their number.
@@ -63,7 +64,7 @@ class Steps:
         may, self._may_look_again = self._may_look_again, False
         if not may or self.next == probe.step or self.next.reach < self.first:
             return None
-        if self.next.order == 4 and 1 / 4 <= self.next.reach / probe.step.reach <= 4:
+        if self.next.order == 4 and 1 / _NEAR <= self.next.reach / probe.step.reach <= _NEAR:
             return self.next._replace(reach=probe.step.reach)  # half of its values are known
         # The direction leaves out only those inputs that had no room for its own step.
         has_room = self.next.reach <= probe.step.reach or not self._is_cramped(self.next)

@@ -195,6 +195,7 @@ def test_a_loss_does_not_pass_without_the_gradient_of_one_bisection():
         assert outcome(func, (leaf(5000), _positive(1, seed)), fast_mode=True) != "pass"
 
 
-def test_an_entry_that_cannot_be_judged_explains_no_residual():
+@pytest.mark.parametrize("size", [2000, 10_000])
+def test_an_entry_that_cannot_be_judged_explains_no_residual(size):
     func = with_entries(lambda x: x.sin() + (x * 256).round() / 256, {(3, 3): 0.1})
-    assert outcome(func, leaf(2000), fast_mode=True) != "pass"
+    assert outcome(func, leaf(size), fast_mode=True) != "pass"
