@@ -509,6 +509,7 @@ def test_a_tight_tolerance_gets_the_step_at_which_both_errors_balance():
     assert outcome(lambda x: (2 * x).exp(), leaf(300, seed=1), **tight, evaluations=90) == "pass"
     func, x = lambda x: (6 * x).sin() + 3, leaf(400, seed=2)
     assert outcome(func, x, **tight, evaluations=60) == "pass"
+    assert outcome(lambda x: (100 * x).sin(), x, **tight, evaluations=45) == "pass"
 
 
 @catches("linearity._LEFT_BEHIND up")
