@@ -132,7 +132,7 @@ def clear_slopes(differences: Differences, estimate: Estimate) -> Tensor:
     slope, error = estimate
     least = error * _CLEAR
     torch.maximum(least, differences.largest_spacing, out=least)
-    return slope.where(least < slope.abs(), 0).nan_to_num_(0, 0, 0)
+    return least.lt_(slope.abs()).mul_(slope).nan_to_num_(0, 0, 0)
 
 
 def typical_slopes(outputs: Space, clear: Tensor) -> list[float]:

@@ -163,7 +163,7 @@ def _climb(line: Line, aim: Aim, rows: Tensor, first: Estimate) -> tuple[Estimat
         window = Estimate(window.slope, misfit / reach)
         better = (window.error < before.error) & ~_conflict(window, before)
         best.slope[active], best.error[active] = window.where(better, before)
-        wanted = aim(best)
+        wanted = aim(best) if better.any() else wanted
         is_noise = misfit <= _STILL_NOISE * noise[active]
         active = active[is_noise & (best.error[active] > wanted[active])]
     return best, wanted
