@@ -16,7 +16,7 @@ from gradconf.jacobian.linearity import try_in_pieces
 from gradconf.jacobian.locate import Search
 from gradconf.jacobian.modes import Jacobian
 from gradconf.jacobian.quick import Allowance, QuickProbes
-from gradconf.jacobian.sizes import Sizes
+from gradconf.jacobian.sizes import Sizes, beyond_rounding
 from gradconf.jacobian.sweep import in_parts, sweep
 from gradconf.jacobian.verdict import Entry, Route, Shown, Unresolved, Verdict, Work
 from gradconf.oracles.differences import Differences
@@ -168,7 +168,10 @@ class Comparison:
         verdict = self._within_noise(jacobian, probes)
         if verdict.is_bug:
             return verdict
-        if verdict.shown is Shown.IMPRECISE and not any(self._measurements.slopes):
+        is_faint = not any(self._measurements.slopes) and not (
+            beyond_rounding(self._differences, probes.errors).any()
+        )
+        if verdict.shown is Shown.IMPRECISE and is_faint:
             return self._if_linear(jacobian, verdict)  # no entry is clearer than all together
         # Single entries may be resolved where dense directions are not, as between kinks.
         worth = inf if probes.unexplained or verdict.shown is Shown.TOO_LARGE else _LONG_SWEEP

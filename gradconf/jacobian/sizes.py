@@ -106,12 +106,17 @@ class Sizes:
         return list(map(max, zip(*self._known[columns], strict=True)))
 
 
+def beyond_rounding(differences: Differences, errors: Tensor) -> Tensor:
+    """The rows whose error along a dense direction comes from a kink or a jump."""
+    return errors > OWN_ROUNDING / differences.precision.dense_reach * differences.largest_spacing
+
+
 def past_a_kink(line: Line, estimate: Estimate) -> Estimate:
     """From one side, if more than rounding blurs all slopes of an output. It is not constant."""
     __tracebackhide__ = True
     differences, outputs = line.differences, line.differences.subject.outputs
-    least = OWN_ROUNDING / differences.precision.dense_reach * differences.largest_spacing
-    if line.stencil is ONE_SIDE or not (is_rough := estimate.error > least).any():
+    is_rough = beyond_rounding(differences, estimate.error)
+    if line.stencil is ONE_SIDE or not is_rough.any():
         return estimate
     clear = clear_slopes(differences, estimate)
     if all(outputs.of(p, clear).any() or not outputs.of(p, is_rough).any() for p in outputs.parts):

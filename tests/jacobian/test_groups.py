@@ -70,3 +70,12 @@ def test_an_unused_input_and_one_that_cancels_pass():
     inputs = (leaf(30, 20, dtype=torch.float32), leaf(30, 1, dtype=torch.float32))
     assert gradcheck(lambda x, b: x.square().sum(), inputs)
     assert gradcheck(lambda x, b: (x + b).softmax(1), inputs, max_jacobian_entries=0)
+
+
+def test_a_jump_that_blurs_all_dense_directions_leaves_single_entries_to_decide():
+    func = only_narrow(functional.hinge_embedding_loss)
+    x, labels = leaf(5, dtype=torch.float32), torch.tensor([1.0, -1, 1, 1, -1], requires_grad=True)
+    assert gradcheck(func, (x, labels))
+    assert not gradcheck(
+        lambda x, y: func(scaled_gradient(x, 2), y), (x, labels), raise_exception=False
+    )
