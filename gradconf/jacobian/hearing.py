@@ -140,12 +140,17 @@ class Hearing:
         scales = found[0].slope.new_tensor([self._scale(column) for column in self._doubt.columns])
         return Estimate(*(torch.stack(each, 1) / scales for each in zip(*found, strict=True)))
 
+    def _furthest(self, best: Estimate, row: int) -> tuple[int, float]:
+        """Which of a row's columns autograd is furthest from, and how far."""
+        distances = (self._doubt.analytical[row] - best.slope[row]).abs()
+        offset = int(distances.argmax())
+        return offset, float(distances[offset])
+
     def _stair_width(self, best: Estimate, row: int) -> float:
         """Over what length around the input the function has autograd's slope after all."""
         __tracebackhide__ = True
-        distance = (self._doubt.analytical[row] - best.slope[row]).abs()
-        offset = int(distance.argmax())
-        if not 0 < distance[offset] < inf:
+        offset, distance = self._furthest(best, row)
+        if not 0 < distance < inf:
             return 0.0
         column, allowed = self._doubt.columns[offset], self._doubt.allowed(best)
         slopes = float(self._doubt.analytical[row, offset]), float(best.slope[row, offset])
@@ -159,9 +164,8 @@ class Hearing:
 
     def _is_blurred(self, best: Estimate, row: int) -> bool:
         __tracebackhide__ = True
-        distances = (self._doubt.analytical[row] - best.slope[row]).abs()
-        offset = int(distances.argmax())
-        column, distance = self._doubt.columns[offset], float(distances[offset])
+        offset, distance = self._furthest(best, row)
+        column = self._doubt.columns[offset]
         side = 0 if self._is_roomy() else int(self._differences.room.away[column])
         scale = self._scale(column) * (side or 1)
         slope, claimed = (
@@ -177,9 +181,8 @@ class Hearing:
 
     def _is_tied(self, best: Estimate, row: int) -> bool:
         __tracebackhide__ = True
-        distances = (self._doubt.analytical[row] - best.slope[row]).abs()
-        column, distance = self._doubt.columns[int(distances.argmax())], float(distances.max())
-        line, rows = self._line(column, 0), self._doubt.rows[row, None]
+        offset, distance = self._furthest(best, row)
+        line, rows = self._line(self._doubt.columns[offset], 0), self._doubt.rows[row, None]
         return distance < inf and hangs_on_a_tie(line, rows)
 
     def _breaks(self, side: int, slopes: Estimate, allowed: Tensor) -> Tensor:
